@@ -1,0 +1,1 @@
+"""Labelled images, decoded into memory and split."""

@@ -1,0 +1,38 @@
+"""Stratified, seeded splits that share no image."""
+
+import hashlib
+
+import numpy as np
+
+TRAIN, VALIDATION, TEST, DUPLICATE = range(4)
+SPLIT_NAMES = ("train", "validation", "test", "duplicate")
+
+
+def assign_splits(
+    pixels: np.ndarray,
+    labels: np.ndarray,
+    given: np.ndarray,
+    fractions: dict[int, float],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Each image's split. Those that `given` lacks are taken out of its training images.
+
+    Of identical images only one is used, a held-out one if there is any. Every class keeps at
+    least one training image.
+    """
+    splits = np.full(len(labels), DUPLICATE)
+    # Later entries win: test over validation over training, then the first file.
+    order = np.lexsort((-np.arange(len(given)), given))
+    kept = list({hashlib.sha256(pixels[i]).digest(): i for i in order}.values())
+    splits[kept] = given[kept]
+
+    owed = {split: 0.0 for split in fractions if split not in given}
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero((labels == label) & (splits == TRAIN)))
+        spare = members[1:]
+        for split in owed:
+            owed[split] += fractions[split] * len(members)  # remainders carry to the next class
+            count = min(round(owed[split]), len(spare))
+            splits[spare[:count]], spare = split, spare[count:]
+            owed[split] = min(owed[split] - count, 0.5)
+    return splits

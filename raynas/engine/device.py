@@ -1,0 +1,59 @@
+"""Getting networks, images and weights onto a device, in the form that runs fastest there."""
+
+import ctypes
+import platform
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Precision = Literal["auto", "fp32", "bf16"]
+Arrays = dict[str, np.ndarray]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16. Emulating it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    enabled = has_bf16(device) if precision == "auto" else precision == "bf16"
+    return torch.autocast(device.type, torch.bfloat16, enabled)
+
+
+def dedicate_process(threads: int) -> None:
+    """Set up a process that does nothing but run networks.
+
+    glibc hands large blocks back to the kernel as they are freed, so that every layer's output
+    is faulted in afresh, which can cost more than computing it. It is told to keep them.
+    """
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def to_device(network: nn.Module, device: torch.device) -> None:
+    for module in network.to(device).modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def as_input(pixels: Tensor) -> Tensor:
+    """From uint8 [images, height, width, channels] to a channels-last batch in [0, 1]."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
+def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
+
+
+def to_tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}

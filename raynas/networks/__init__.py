@@ -1,0 +1,13 @@
+"""The built-in spaces. Each is a function `(channels, classes, **scale)`, as a user would write."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from raynas.networks.nasbench201 import nasbench201
+from raynas.networks.nasbench_macro import nasbench_macro
+
+SPACES: dict[str, Callable[..., nn.Module]] = {
+    "nasbench-macro": nasbench_macro,
+    "nasbench201": nasbench201,
+}

@@ -1,0 +1,23 @@
+"""What every layer's settings class has in common."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from raynas.errors import suggest
+
+
+class Section(BaseModel):
+    """A group of typed settings that refuses names it does not know."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, values: Any) -> Any:
+        for name in values if isinstance(values, dict) else ():
+            if name not in cls.model_fields:
+                raise ValueError(
+                    f"there is no setting {name!r}; {suggest(name, cls.model_fields)}"
+                )
+        return values

@@ -1,0 +1,1 @@
+"""Choices, paths, costs and limits, with no reference to any network."""

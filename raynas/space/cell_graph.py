@@ -1,0 +1,92 @@
+"""The shape of a cell: which edges it has, and which of them can affect its output."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import networkx as nx
+import numpy as np
+
+from raynas.errors import RaynasError
+
+Edge = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class CellGraph:
+    """Nodes are numbered in topological order, inputs first. Edges go by target, then source."""
+
+    labels: tuple[str, ...]
+    edges: tuple[Edge, ...]
+    inputs: int
+    outputs: tuple[int, ...]
+    keep: int | None
+
+    @classmethod
+    def of(
+        cls, graph: nx.DiGraph, keep: int | None = None, outputs: Sequence[Hashable] | None = None
+    ) -> "CellGraph":
+        if not nx.is_directed_acyclic_graph(graph) or graph.is_multigraph():
+            raise RaynasError("a Cell's graph must be a networkx.DiGraph without cycles")
+        if not graph.edges or any(nx.isolates(graph)):
+            raise RaynasError("a Cell's graph needs edges, and every node must be on one")
+        if keep is not None and keep < 1:
+            raise RaynasError(f"Cell(keep={keep}) would leave nodes without inputs; use 1 or more")
+        nodes = list(
+            nx.lexicographical_topological_sort(
+                graph, key=lambda node: (graph.in_degree(node) > 0, isinstance(node, str), node)
+            )
+        )
+        inputs = sum(graph.in_degree(node) == 0 for node in nodes)
+        if outputs is None:
+            outputs = [node for node in nodes if graph.out_degree(node) == 0]
+        if not outputs or not set(outputs) <= set(nodes[inputs:]):
+            raise RaynasError(f"Cell(outputs={outputs}) must list some of {nodes[inputs:]}")
+        edges = [(nodes.index(source), nodes.index(target)) for source, target in graph.edges]
+        return cls(
+            labels=tuple(map(str, nodes)),
+            edges=tuple(sorted(edges, key=lambda edge: edge[::-1])),
+            inputs=inputs,
+            outputs=tuple(map(nodes.index, outputs)),
+            keep=keep,
+        )
+
+    def edge_name(self, edge: Edge) -> str:
+        return "->".join(self.labels[node] for node in edge)
+
+    def input_sets(self) -> dict[int, list[tuple[int, ...]]]:
+        """For each node with more than `keep` incoming edges, the sets of sources it may keep."""
+        sets = {}
+        for node in range(self.inputs, len(self.labels)):
+            sources = [source for source, target in self.edges if target == node]
+            if self.keep is not None and len(sources) > self.keep:
+                sets[node] = list(combinations(sources, self.keep))
+        return sets
+
+    def live(self, present: Iterable[int]) -> list[int]:
+        """Of the edges with these indices, those with a route to an output."""
+        needed, live = set(self.outputs), []
+        for index in sorted(present, reverse=True):
+            source, target = self.edges[index]
+            if target in needed:
+                needed.add(source)
+                live.append(index)
+        return live[::-1]
+
+    def edge_adjacency(self) -> np.ndarray:
+        """[edges, edges]: 1 where the row's edge feeds the column's."""
+        return nx.to_numpy_array(nx.line_graph(nx.DiGraph(self.edges)), nodelist=self.edges)
+
+
+@dataclass(frozen=True)
+class CellChoices:
+    """A cell's place in a space."""
+
+    graph: CellGraph
+    choices: tuple[int, ...]  # one for each edge
+    zeros: frozenset[int]  # the options that output zeros
+
+    def live(self, path: Sequence[int]) -> list[int]:
+        """The indices of the edges that the path's output depends on."""
+        options = [path[choice] for choice in self.choices]
+        return self.graph.live(i for i, o in enumerate(options) if o >= 0 and o not in self.zeros)

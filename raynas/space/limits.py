@@ -1,0 +1,163 @@
+"""Hard limits on cost, and the paths that meet them."""
+
+import re
+from collections.abc import Container, Iterator
+from decimal import Decimal
+from itertools import islice
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from raynas.errors import RaynasError
+from raynas.schema import Section
+from raynas.space.diagram import END, UNREACHED
+from raynas.space.space import COSTS, Path, Space, as_paths
+
+_PREFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
+_GRID_POINTS = 2**14
+
+
+def parse_quantity(value: Any) -> Any:
+    """`50M`, `1.5 G` and `300k` as numbers. Anything else is left to the number parser."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kMG])\s*", str(value), re.IGNORECASE)
+    if not match:
+        return value
+    scale = next(scale for p, scale in _PREFIXES.items() if p.lower() == match[2].lower())
+    return float(Decimal(match[1]) * scale)
+
+
+def format_quantity(value: float) -> str:
+    for prefix, scale in _PREFIXES.items():
+        if scale <= value < 1000 * scale:
+            return f"{value / scale:.4g}{prefix}"
+    return f"{value:.4g}"
+
+
+Quantity = Annotated[float, BeforeValidator(parse_quantity), Field(gt=0)]
+
+
+class Limits(Section):
+    macs: Quantity | None = None
+    """The most multiply-accumulates for one image, such as `50M`."""
+    params: Quantity | None = None
+    """The most parameters, such as `1.5M`."""
+
+
+class Feasible:
+    """The paths of a space that meet the limits.
+
+    Paths are built one choice at a time. Each option is weighted by the number of ways to finish
+    within what is left of the limits, counted on a grid. So a limit that one path in 10^9 meets
+    costs no more than a loose one, and draws are uniform up to the grid's resolution.
+    """
+
+    def __init__(self, space: Space, limits: Limits | None = None) -> None:
+        self.space = space
+        diagram = space.diagram
+        self._offered = np.arange(diagram.child.shape[1]) < space.sizes[diagram.choice, None]
+        cheapest, dearest = self._completions(np.min), self._completions(np.max)
+        self.smallest = diagram.fixed_cost + cheapest[-1]
+        self.largest = diagram.fixed_cost + dearest[-1]
+        given = (limits or Limits()).model_dump()
+        self.bounds = np.array([given[name] or np.inf for name in COSTS])
+        for name, bound, low, high in zip(COSTS, self.bounds, self.smallest, self.largest, strict=True):
+            if bound < low:
+                raise RaynasError(
+                    f"limits.{name}={bound:,.0f} is below this space's smallest path: its paths "
+                    f"have {low:,} to {high:,} {name}; raise the limit or lower the width"
+                )
+
+        binding = np.flatnonzero(self.bounds < self.largest)
+        self._slack = (self.bounds - self.smallest)[binding].astype(np.int64)
+        # What an option costs beyond the cheapest way to finish from its node.
+        self._excess = (diagram.cost + cheapest[diagram.child] - cheapest[:, None])[..., binding]
+        points = int(_GRID_POINTS ** (1 / len(binding))) if len(binding) else 1
+        self._unit = self._slack // (points - 1) + 1 if len(binding) else self._slack
+        self._log_ways = self._count_ways(self._slack // self._unit + 1)
+        if next(self._enumerate(), None) is None:
+            both = " and ".join(f"limits.{COSTS[i]}={self.bounds[i]:,.0f}" for i in binding)
+            raise RaynasError(f"no path meets {both} together, though some meet each; raise one")
+
+    def contains(self, paths: np.ndarray) -> np.ndarray:
+        return (self.space.costs(paths) <= self.bounds).all(1)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """[count, choices], drawn with replacement."""
+        paths = np.empty((0, len(self.space.choices)), np.int64)
+        while len(paths) < count:  # more than once only where two limits leave dead ends
+            paths = np.concatenate([paths, self._attempt(count, rng)])
+        return paths[:count]
+
+    def unseen(self, count: int, rng: np.random.Generator, seen: Container[Path]) -> list[Path]:
+        """`count` distinct paths that are not in `seen`, or all that are left."""
+        found: dict[Path, None] = {}
+        for _ in range(8):
+            found |= {p: None for p in as_paths(self.sample(count + 16, rng)) if p not in seen}
+            if len(found) >= count:
+                return list(found)[:count]
+        rest = (path for path in self._enumerate() if path not in seen and path not in found)
+        return [*found, *islice(rest, count - len(found))]
+
+    def _completions(self, extreme: Any) -> np.ndarray:
+        """[nodes, costs]: the least or the most that the rest of a path can cost."""
+        diagram = self.space.diagram
+        totals = np.zeros_like(diagram.cost[:, 0])
+        for node in range(1, len(totals)):
+            through = diagram.cost[node] + totals[diagram.child[node]]
+            totals[node] = extreme(through[self._offered[node]], axis=0)
+        return totals
+
+    def _count_ways(self, grid: np.ndarray) -> np.ndarray:
+        """[nodes, *grid]: the log of the number of ways to finish with so many units to spend.
+
+        Costs are rounded down, so a count may be too high but never misses a path.
+        """
+        child = self.space.diagram.child
+        ways = np.full((len(child), *grid), -np.inf)
+        ways[END] = 0
+        for node, option in zip(*np.nonzero(self._offered[1:]), strict=True):
+            units = self._excess[node + 1, option] // self._unit
+            if (units < grid).all():
+                here = (node + 1, *(slice(spent, None) for spent in units))
+                there = (child[node + 1, option], *(slice(left) for left in grid - units))
+                ways[here] = np.logaddexp(ways[here], ways[there])
+        return ways
+
+    def _log_weights(self, nodes: np.ndarray, slack: np.ndarray) -> np.ndarray:
+        """[nodes, options], -inf for an option that cannot lead to a feasible path."""
+        left = slack[:, None] - self._excess[nodes]
+        units = np.moveaxis(np.maximum(left, 0) // self._unit, -1, 0)
+        ways = self._log_ways[(self.space.diagram.child[nodes], *units)]
+        return np.where(self._offered[nodes] & (left >= 0).all(-1), ways, -np.inf)
+
+    def _attempt(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        diagram = self.space.diagram
+        paths = np.full((count, len(self.space.choices)), UNREACHED)
+        nodes, slack = np.full(count, diagram.root), np.tile(self._slack, (count, 1))
+        alive = np.ones(count, bool)
+        while len(rows := np.flatnonzero(alive & (nodes != END))):
+            at = nodes[rows]
+            weights = self._log_weights(at, slack[rows])
+            alive[rows] = np.isfinite(weights).any(1)
+            weights = np.exp(weights - np.nan_to_num(weights.max(1, keepdims=True))).cumsum(1)
+            options = (weights > rng.random((len(rows), 1)) * weights[:, -1:]).argmax(1)
+            paths[rows, diagram.choice[at]] = options
+            slack[rows] -= self._excess[at, options]
+            nodes[rows] = diagram.child[at, options]
+        return paths[alive]
+
+    def _enumerate(self) -> Iterator[Path]:
+        diagram = self.space.diagram
+        stack = [(diagram.root, self._slack, (UNREACHED,) * len(self.space.choices))]
+        while stack:
+            node, slack, path = stack.pop()
+            if node == END:
+                yield path
+                continue
+            choice = diagram.choice[node]
+            [weights] = self._log_weights(np.array([node]), slack[None])
+            stack += [
+                (diagram.child[node, o], slack - self._excess[node, o], (*path[:choice], o, *path[choice + 1 :]))
+                for o in np.flatnonzero(np.isfinite(weights)).tolist()
+            ]

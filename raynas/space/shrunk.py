@@ -1,0 +1,43 @@
+"""Drawing paths from a shrunk space (PDNAS, Eq. 9)."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from raynas.space.space import Path
+
+ROUNDS = 16  # batches of candidates to look through before the highest-scored serve
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """`scores` gives a discriminator's logits, positive for a good path; None keeps every path."""
+
+    scores: Callable[[list[Path]], np.ndarray] | None = None
+    epsilon: float = 0.0
+
+    def pick(
+        self, batches: Iterable[list[Path]], count: int, rng: np.random.Generator
+    ) -> list[Path]:
+        """Eq. 9: each pick is the next good candidate or, with probability epsilon, just the next.
+
+        If the batches run out first, the highest-scored of the rejected candidates serve.
+        """
+        unscreened = rng.binomial(count, self.epsilon) if self.scores else count
+        picked: list[Path] = []
+        rejected: list[tuple[float, Path]] = []
+        for batch in batches:
+            free = max(unscreened - len(picked), 0)
+            picked += batch[:free]
+            if self.scores and (rest := batch[free:]):
+                for path, score in zip(rest, self.scores(rest), strict=True):
+                    if score > 0:
+                        picked.append(path)
+                    else:
+                        rejected.append((score, path))
+            if len(picked) >= count:
+                break
+        else:
+            picked += [path for _, path in sorted(rejected, reverse=True)]
+        return [picked[i] for i in rng.permutation(min(count, len(picked)))]

@@ -1,0 +1,120 @@
+"""A search space: named choices, and what each path through them costs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raynas.errors import RaynasError, suggest
+from raynas.space.cell_graph import CellChoices
+from raynas.space.diagram import ALWAYS, UNREACHED, Condition, build_diagram
+
+COSTS = ("macs", "params")
+
+Path = tuple[int, ...]  # an option for each choice, UNREACHED where the path does not meet it
+Architecture = dict[str, str]  # each reached choice's name, and its option's
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One choice of a space, however many places in a network it governs."""
+
+    name: str
+    options: tuple[str, ...]
+    reached: Condition = ALWAYS
+
+
+def as_paths(rows: np.ndarray) -> list[Path]:
+    return list(map(tuple, rows.tolist()))
+
+
+class Space:
+    """A path pays each of the `charges` (MACs, parameters) whose condition holds on it."""
+
+    def __init__(
+        self,
+        choices: Sequence[Decision],
+        charges: Mapping[Condition, ArrayLike] | None = None,
+        cells: Sequence[CellChoices] = (),
+    ) -> None:
+        charges = charges or {}
+        self.choices = tuple(choices)
+        self.cells = tuple(cells)
+        self.sizes = np.array([len(choice.options) for choice in choices])
+        self.diagram = build_diagram(
+            self.sizes.tolist(),
+            [choice.reached for choice in choices],
+            list(charges),
+            np.array(list(charges.values()), np.int64).reshape(-1, len(COSTS)),
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of distinct paths."""
+        counts = [1]
+        for choice, children in zip(self.diagram.choice[1:], self.diagram.child[1:], strict=True):
+            counts.append(sum(counts[child] for child in children[: self.sizes[choice]]))
+        return counts[-1]
+
+    def rows(self, paths: ArrayLike) -> np.ndarray:
+        return np.asarray(paths, np.int64).reshape(-1, len(self.choices))
+
+    def costs(self, paths: ArrayLike) -> np.ndarray:
+        """[paths, COSTS] of the stand-alone networks, dead edges included."""
+        return self.diagram.walk(self.rows(paths))[1]
+
+    def cost(self, path: Path) -> dict[str, int]:
+        return dict(zip(COSTS, self.costs(path)[0].tolist(), strict=True))
+
+    def complete(self, genes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Turn edited paths into paths: draw the newly reached choices, and clear the unreached."""
+        drawn = rng.integers(self.sizes, size=genes.shape)
+        return self.diagram.walk(np.where(genes == UNREACHED, drawn, genes))[0]
+
+    def mutate(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Each path with another option in one of its choices: an edit distance of 1."""
+        rows = np.arange(len(paths))
+        editable = (paths != UNREACHED) & (self.sizes > 1)
+        choices = (rng.random(paths.shape) * editable).argmax(1)
+        steps = rng.integers(1, np.maximum(self.sizes[choices], 2))
+        edited = paths.copy()
+        edited[rows, choices] = (paths[rows, choices] + steps) % self.sizes[choices]
+        return self.complete(edited, rng)
+
+    def one_hot(self, paths: ArrayLike) -> np.ndarray:
+        """[paths, choices, options]; an unreached choice is all zeros."""
+        return (self.rows(paths)[..., None] == np.arange(self.sizes.max())).astype(np.float32)
+
+    def function(self, path: Path) -> Path:
+        """The path without its zero and dead edges: equal for paths that compute the same."""
+        options = list(path)
+        for cell in self.cells:
+            live = cell.live(path)
+            for edge, choice in enumerate(cell.choices):
+                if edge not in live:
+                    options[choice] = UNREACHED
+        return tuple(options)
+
+    def architecture(self, path: Path) -> Architecture:
+        return {
+            choice.name: choice.options[option]
+            for choice, option in zip(self.choices, path, strict=True)
+            if option != UNREACHED
+        }
+
+    def path(self, architecture: Mapping[str, str]) -> Path:
+        """The inverse of `architecture`. Options given for unreached choices are ignored."""
+        index = {choice.name: i for i, choice in enumerate(self.choices)}
+        genes = [0] * len(index)
+        for name, option in architecture.items():
+            if name not in index:
+                raise RaynasError(f"the space has no choice {name!r}; {suggest(name, index)}")
+            options = self.choices[index[name]].options
+            if option not in options:
+                raise RaynasError(f"{name!r} has no option {option!r}; {suggest(option, options)}")
+            genes[index[name]] = options.index(option)
+        [path] = as_paths(self.diagram.walk(self.rows(genes))[0])
+        if missing := [name for name in self.architecture(path) if name not in architecture]:
+            raise RaynasError(f"the architecture gives no option for {', '.join(missing)}")
+        return path

@@ -1,0 +1,59 @@
+"""Whole files in a folder, on a local disk or at any `pyarrow.fs` location."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raynas.errors import RaynasError
+
+
+class Folder:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.fspath(location)
+        with self._explained("open"):
+            absolute = Path(location).expanduser().absolute()
+            self._fs, self._root = fs.FileSystem.from_uri(
+                self.location if "://" in self.location else absolute
+            )
+
+    def list(self, subfolder: str = "") -> list[str]:
+        selector = fs.FileSelector(f"{self._root}/{subfolder}", allow_not_found=True)
+        with self._explained("read"):
+            if self._fs.get_file_info(self._root).is_file:
+                raise RaynasError(f"{self.location} is a file, not a folder")
+            return sorted(info.base_name for info in self._fs.get_file_info(selector))
+
+    def read(self, name: str) -> bytes:
+        with self._explained("read"), self._fs.open_input_stream(f"{self._root}/{name}") as file:
+            return file.read()
+
+    def write(self, name: str, content: bytes, *, replace: bool = False) -> None:
+        """On a local disk, the file is durable on return, and an existing one is an error."""
+        path = f"{self._root}/{name}"
+        with self._explained("write to"):
+            if isinstance(self._fs, fs.LocalFileSystem):
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                with open(path, "wb" if replace else "xb") as local:
+                    local.write(content)
+                    local.flush()
+                    os.fsync(local.fileno())
+            else:
+                with self._fs.open_output_stream(path) as remote:
+                    remote.write(content)
+
+    def delete(self, name: str) -> None:
+        with self._explained("write to"):
+            self._fs.delete_file(f"{self._root}/{name}")
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except FileExistsError:
+            raise RaynasError(f"another process is writing to {self.location}") from None
+        except (OSError, pa.ArrowException) as error:
+            raise RaynasError(f"cannot {action} {self.location}: {error}") from None

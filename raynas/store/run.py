@@ -1,0 +1,117 @@
+"""A run's state: immutable, uniquely named files, committed by a numbered manifest written last."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from raynas.errors import RaynasError
+from raynas.store.folder import Folder
+
+FORMAT = 1
+
+FileName = Annotated[str, StringConstraints(pattern=r"^[a-z]+/[0-9a-f]{32}\.[a-z]+$")]
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    settings: dict[str, Any]
+    shape: tuple[int, int, int]
+    classes: list[str]
+    data_fingerprint: str
+    space_fingerprint: str
+    splits: FileName
+    checkpoint: FileName
+    step: int = 0  # the checkpoint's
+    evaluations: list[FileName] = []
+    statistics: FileName | None = None  # of the front's networks; set when the run has finished
+    test_accuracy: float | None = None  # of the best of them
+
+
+class Run:
+    def __init__(self, folder: Folder, manifest: Manifest, next_number: int) -> None:
+        self.folder, self.manifest, self._next_number = folder, manifest, next_number
+
+    @staticmethod
+    def check_vacant(location: str | os.PathLike[str]) -> None:
+        folder = Folder(location)
+        if folder.list("manifests"):
+            raise RaynasError(
+                f"{location} holds another run; choose a new folder, or continue that run with "
+                "`raynas resume`"
+            )
+        if [name for name in folder.list() if not name.startswith(".")]:
+            raise RaynasError(f"{location} is not empty; choose a new folder for the run")
+
+    @classmethod
+    def create(cls, folder: Folder, manifest: Manifest) -> Self:
+        run = cls(folder, manifest, 1)
+        run.commit()
+        return run
+
+    @classmethod
+    def open(cls, location: str | os.PathLike[str]) -> Self:
+        folder = Folder(location)
+        names = [name for name in folder.list("manifests") if re.fullmatch(r"\d{8}\.json", name)]
+        for name in reversed(names):
+            try:
+                content = json.loads(folder.read(f"manifests/{name}"))
+            except ValueError:
+                continue  # its writer died, so it commits nothing
+            if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+                raise RaynasError(
+                    f"{location} has run format {content['format']}, and this raynas reads "
+                    f"format {FORMAT}; upgrade raynas"
+                )
+            try:
+                return cls(folder, Manifest.model_validate(content), int(names[-1][:8]) + 1)
+            except ValidationError:
+                raise RaynasError(f"manifests/{name} in {location} is damaged") from None
+        raise RaynasError(f"there is no run in {location}")
+
+    def commit(self, **changes: Any) -> None:
+        manifest, number = self.manifest.model_copy(update=changes), self._next_number
+        self.folder.write(f"manifests/{number:08d}.json", manifest.model_dump_json(indent=1).encode())
+        previous, self.manifest, self._next_number = self.manifest, manifest, number + 1
+        if previous.checkpoint != manifest.checkpoint:
+            self.folder.delete(previous.checkpoint)
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        try:
+            return safetensors.numpy.load(self.folder.read(name))
+        except safetensors.SafetensorError as error:
+            raise RaynasError(f"{name} in {self.folder.location} is damaged: {error}") from None
+
+    def table(self, name: str) -> pa.Table:
+        try:
+            return pq.ParquetFile(pa.BufferReader(self.folder.read(name))).read()
+        except (OSError, pa.ArrowException) as error:
+            raise RaynasError(f"{name} in {self.folder.location} is damaged: {error}") from None
+
+
+def put_arrays(folder: Folder, kind: str, arrays: Mapping[str, np.ndarray]) -> str:
+    name = f"{kind}/{uuid4().hex}.safetensors"
+    # safetensors copies memory as it lies, which would scramble channels-last weights.
+    ordered = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    folder.write(name, safetensors.numpy.save(ordered))
+    return name
+
+
+def put_table(folder: Folder, kind: str, table: pa.Table) -> str:
+    name = f"{kind}/{uuid4().hex}.parquet"
+    folder.write(name, parquet_bytes(table))
+    return name
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return sink.getvalue().to_pybytes()

@@ -1,0 +1,107 @@
+"""One image through every option of a network: builds its cells, checks shapes and counts MACs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from raynas.errors import RaynasError
+from raynas.supernet.cell import Cell, flow
+from raynas.supernet.choice import Choice
+
+Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation, outermost first
+
+
+def probe(network: nn.Module, shape: tuple[int, ...]) -> tuple[Counter[Scope], tuple[int, ...]]:
+    """The MACs spent directly within each scope, and the shape of the output for one image."""
+    visitor = _Visitor(network, shape)
+    training = network.training
+    try:
+        visitor.intercept(network.eval())
+        with torch.no_grad(), visitor.counter, visitor.within(()):
+            output = network(torch.zeros(1, *shape))
+    finally:
+        for module in visitor.intercepted:
+            del module.forward
+        network.train(training)
+    if not isinstance(output, Tensor):
+        raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
+    return visitor.macs, tuple(output.shape[1:])
+
+
+class _Visitor:
+    def __init__(self, network: nn.Module, shape: tuple[int, ...]) -> None:
+        self.network, self.shape = network, shape
+        self.counter = FlopCounterMode(display=False)
+        self.macs: Counter[Scope] = Counter()
+        self.intercepted: set[nn.Module] = set()
+        self.edges: set[nn.Module] = set()
+        self.scope: Scope = ()
+
+    def intercept(self, root: nn.Module) -> None:
+        for module in set(root.modules()) - self.intercepted:
+            if isinstance(module, Choice | Cell):
+                visit = self.visit_choice if isinstance(module, Choice) else self.visit_cell
+                module.forward = partial(visit, module)  # type: ignore[method-assign, arg-type]
+                self.intercepted.add(module)
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Charge `scope` with the MACs of the block that no inner scope has claimed."""
+        outer, self.scope = self.scope, scope
+        before = self.unclaimed()
+        try:
+            yield
+        except RaynasError:
+            raise
+        except Exception as error:
+            culprit = self.describe(*scope[-1]) if scope else "the network"
+            size = "x".join(map(str, self.shape))
+            raise RaynasError(f"{culprit} fails on a {size} image: {error}") from error
+        spent = self.unclaimed() - before
+        self.macs[scope] += spent
+        self.scope = outer
+
+    def unclaimed(self) -> int:
+        return self.counter.get_total_flops() // 2 - self.macs.total()
+
+    def visit_choice(self, choice: Choice, *args: Any, **kwargs: Any) -> Any:
+        outputs = []
+        for index, option in enumerate(choice.options):
+            own_args, own_kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+            with self.within((*self.scope, (choice, index))):
+                outputs.append(option(*own_args, **own_kwargs))
+            if choice in self.edges and own_args[0]._version:
+                raise RaynasError(
+                    f"{self.describe(choice, index)} changes its input, which other edges read "
+                    "too; pass inplace=False to its first layer"
+                )
+            if _shapes(outputs[-1]) != _shapes(outputs[0]):
+                raise RaynasError(
+                    f"{self.describe(choice, index)} gives shape {_shapes(outputs[-1])}, but "
+                    f"{choice.names[0]!r} gives {_shapes(outputs[0])}; all options of a choice "
+                    "must give one shape"
+                )
+        return outputs[0]
+
+    def visit_cell(self, cell: Cell, *inputs: Tensor) -> Tensor:
+        cell.build(inputs)
+        self.intercept(cell)
+        self.edges.update(cell.edges)
+        edges = zip(cell.graph.edges, cell.edges, strict=True)
+        return flow(inputs, edges, cell.graph.outputs, cell.zero)
+
+    def describe(self, choice: Choice, option: int) -> str:
+        place = next((name for name, m in self.network.named_modules() if m is choice), "")
+        return f"option {choice.names[option]!r} of choice {choice.key or place!r}"
+
+
+def _shapes(output: Any) -> str:
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return ", ".join("x".join(map(str, tensor.shape[1:])) for tensor in tensors)

@@ -1,0 +1,110 @@
+"""A network with choices, joined to the space that they span."""
+
+import copy
+import hashlib
+import json
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from raynas.space.diagram import UNREACHED
+from raynas.space.space import Path
+from raynas.supernet.cell import Cell, FixedCell
+from raynas.supernet.choice import Choice
+from raynas.supernet.discovery import Discovery
+from raynas.supernet.probe import probe
+
+
+class Normalize(nn.Module):
+    """Takes images in [0, 1] to the training split's zero mean and unit variance."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class Supernet(nn.Module):
+    """Runs the selected path of `network` on images of `shape` (channels, height, width).
+
+    Attributes:
+        space: The network's choices, with the exact cost of every path.
+        output_shape: What the network gives for one image.
+    """
+
+    def __init__(self, network: nn.Module, shape: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.normalize = Normalize(shape[0])
+        self.network = network
+        _track_statistics(network)
+        macs, self.output_shape = probe(network, shape)
+        _track_statistics(network)  # again, for the edges that the probe built
+        found = Discovery(network)
+        self.space = found.space(macs)
+        self._choices, self._cells = found.choices, found.cells
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.normalize(images))
+
+    def select(self, path: Path) -> None:
+        for choice, index in self._choices.items():
+            if path[index] not in (UNREACHED, choice.active):
+                choice.active = path[index]
+        for cell, choices in self._cells.items():
+            cell.running = choices.live(path)
+
+    def choices_in(self, module: nn.Module) -> list[int]:
+        """The choices of the space that a part of the network depends on."""
+        return sorted({self._choices[m] for m in module.modules() if isinstance(m, Choice)})
+
+    def extract(self, path: Path) -> nn.Sequential:
+        """The path as an independent network, with a copy of its weights and no choices left."""
+        copies: dict[int, Any] = {}  # deepcopy's memo: whatever is in it stands in for the original
+
+        def fixed(module: nn.Module) -> nn.Module:
+            if id(module) in copies:
+                pass
+            elif isinstance(module, Choice):
+                copies[id(module)] = fixed(module.options[path[self._choices[module]]])
+            elif isinstance(module, Cell):
+                edges = zip(module.graph.edges, module.edges, self._cells[module].choices, strict=True)
+                kept = {edge: fixed(m) for edge, m, choice in edges if path[choice] != UNREACHED}
+                copies[id(module)] = FixedCell(kept, module.graph.outputs, module.zero.stride)
+            else:
+                for child in module.children():
+                    fixed(child)
+            return copy.deepcopy(module, copies)
+
+        parts = OrderedDict(normalize=fixed(self.normalize), network=fixed(self.network))
+        return nn.Sequential(parts).train(self.training)
+
+    def fingerprint(self) -> str:
+        """A hash of the choices, the weights' names and shapes, and the options' costs."""
+        diagram = self.space.diagram
+        structure = [
+            [(choice.name, choice.options) for choice in self.space.choices],
+            [(name, list(tensor.shape)) for name, tensor in self.state_dict().items()],
+            sorted({tuple(cost) for cost in diagram.cost.reshape(-1, 2).tolist()}),
+            diagram.fixed_cost.tolist(),
+        ]
+        return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
+
+
+def _track_statistics(network: nn.Module) -> None:
+    """Give every batch norm room for a path's statistics, or exports would depend on the batch."""
+    for norm in network.modules():
+        if isinstance(norm, _BatchNorm) and not norm.track_running_stats:
+            norm.track_running_stats = True
+            norm.running_mean = torch.zeros(norm.num_features)
+            norm.running_var = torch.ones(norm.num_features)
+            norm.num_batches_tracked = torch.tensor(0)
