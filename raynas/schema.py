@@ -17,7 +17,5 @@ class Section(BaseModel):
     def _refuse_unknown(cls, values: Any) -> Any:
         for name in values if isinstance(values, dict) else ():
             if name not in cls.model_fields:
-                raise ValueError(
-                    f"there is no setting {name!r}; {suggest(name, cls.model_fields)}"
-                )
+                raise ValueError(f"there is no setting {name!r}; {suggest(name, cls.model_fields)}")
         return values

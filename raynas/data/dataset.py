@@ -67,7 +67,9 @@ class Images:
         """At most `count` of the images, with the classes in proportion."""
         shuffled = rng.permutation(len(self))
         by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        return self[by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]]
+        return self[
+            by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]
+        ]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of each channel, on a scale of 0 to 1."""
@@ -110,7 +112,9 @@ def load_dataset(settings: DataSettings, seed: int) -> Dataset:
     listing = list_images(settings.source, settings.image_column, settings.label_column)
     classes, labels = np.unique(listing.labels, return_inverse=True)
     if len(classes) < 2:
-        raise RaynasError(f"a search needs at least 2 classes; {settings.source} has {len(classes)}")
+        raise RaynasError(
+            f"a search needs at least 2 classes; {settings.source} has {len(classes)}"
+        )
     given = np.array(listing.splits or [TRAIN] * len(labels))
     if untrained := sorted(set(labels) - set(labels[given == TRAIN])):
         raise RaynasError(f"class '{classes[untrained[0]]}' has held-out images but none in train")
@@ -123,7 +127,9 @@ def load_dataset(settings: DataSettings, seed: int) -> Dataset:
 
     fractions = {VALIDATION: settings.validation, TEST: settings.test}
     splits = assign_splits(pixels, labels, given, fractions, stream(seed, "splits"))
-    dataset = Dataset(Images(pixels, labels), list(map(str, classes)), listing.names, splits, listing.ignored)
+    dataset = Dataset(
+        Images(pixels, labels), list(map(str, classes)), listing.names, splits, listing.ignored
+    )
     if (splits == TRAIN).sum() < 2 or VALIDATION not in splits:
         raise RaynasError(f"{settings.source} has too few distinct images: {dataset.describe()}")
     return dataset

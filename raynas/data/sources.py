@@ -14,7 +14,9 @@ from raynas.errors import RaynasError, suggest
 
 DIGITS = "digits"
 # Phone and camera formats are here so that one which cannot be read is an error, not a skip.
-_SUFFIXES = ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+_SUFFIXES = (
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+)
 _SPLIT_FOLDERS = {
     **dict.fromkeys(["train", "training"], TRAIN),
     **dict.fromkeys(["val", "valid", "validation"], VALIDATION),

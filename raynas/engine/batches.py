@@ -33,7 +33,9 @@ class Batches:
         draws = np.column_stack([samples, shifts, flips])[rank::ranks]
         return self._gather(*torch.tensor(draws, device=self._pixels.device).T)
 
-    def _gather(self, samples: Tensor, down: Tensor, right: Tensor, flips: Tensor) -> tuple[Tensor, Tensor]:
+    def _gather(
+        self, samples: Tensor, down: Tensor, right: Tensor, flips: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Shifted images repeat their edge pixels: a black border would be new to a white page."""
         _, height, width, channels = self._pixels.shape
         rows = (torch.arange(height, device=down.device) + down[:, None]).clamp(0, height - 1)

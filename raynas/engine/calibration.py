@@ -1,5 +1,6 @@
 """Batch-norm statistics for one path: measured on one batch, then folded into the convolutions."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -44,7 +45,9 @@ class Calibration:
             yield
             for norm, calls in self._measured.items():
                 if len(calls) > 1:  # a norm used twice has room for only one set
-                    _set_statistics(norm, *(torch.stack(x).mean(0) for x in zip(*calls, strict=True)))
+                    _set_statistics(
+                        norm, *(torch.stack(x).mean(0) for x in zip(*calls, strict=True))
+                    )
         finally:
             self._measured = None
 
@@ -71,11 +74,26 @@ class Calibration:
         if (conv, norm) not in self._folded:
             assert norm.running_mean is not None and norm.running_var is not None
             weight, bias = nn.utils.fuse_conv_bn_weights(
-                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+                conv.weight,
+                conv.bias,
+                norm.running_mean,
+                norm.running_var,
+                norm.eps,
+                norm.weight,
+                norm.bias,
             )
             dtype = torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else weight.dtype
             self._folded[conv, norm] = weight.to(dtype), bias.to(dtype)
         return conv._conv_forward(x, *self._folded[conv, norm])
+
+
+def path_statistics(network: nn.Module, images: Tensor) -> dict[str, Tensor]:
+    """The entries of a stand-alone network's state that calibrating it on `images` would set."""
+    twin = copy.deepcopy(network).eval().to(images.device)
+    with torch.inference_mode(), Calibration(twin).measuring():
+        twin(images)
+    state = twin.state_dict()
+    return {name: state[name] for name in state if name.endswith(("running_mean", "running_var"))}
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:

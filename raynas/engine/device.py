@@ -15,16 +15,22 @@ Arrays = dict[str, np.ndarray]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bf16. Emulating it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def choose_precision(
+    wanted: Precision, network: nn.Module, device: torch.device, *, training: bool
+) -> Precision:
+    """Resolve `auto`. A rule decides, not a timer, so that equal runs get equal results."""
+    if wanted != "auto":
+        return wanted
+    if device.type == "cuda":  # a training step there is bound by kernel launches, not arithmetic
+        pays = torch.cuda.is_bf16_supported(including_emulation=False) and not training
+    else:  # oneDNN has no fast bf16 gradients for most depthwise convolutions
+        grouped = any(isinstance(m, nn.Conv2d) and m.groups > 1 for m in network.modules())
+        pays = torch.cpu._is_avx512_bf16_supported() and not (training and grouped)
+    return "bf16" if pays else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    enabled = has_bf16(device) if precision == "auto" else precision == "bf16"
-    return torch.autocast(device.type, torch.bfloat16, enabled)
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
 
 
 def dedicate_process(threads: int) -> None:

@@ -12,12 +12,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from raynas.data.dataset import Images
+from raynas.data.dataset import Dataset, Images
+from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.calibration import Calibration, is_plain_sequence
-from raynas.engine.device import Arrays, Precision, as_input, autocast, to_device, to_tensors
+from raynas.engine.device import (
+    Arrays,
+    Precision,
+    as_input,
+    autocast,
+    choose_precision,
+    to_device,
+    to_tensors,
+)
+from raynas.engine.kernels import fast_kernels
 from raynas.engine.metrics import Metric, Score, classification
-from raynas.engine.pooling import fast_pooling
 from raynas.schema import Section
+from raynas.seeds import stream
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet
 
@@ -34,7 +44,15 @@ class ScoringSettings(Section):
     cache_mb: NonNegativeInt = 1024
     """Each actor's memory for the outputs of layers that several paths share."""
     precision: Precision = "auto"
-    """`fp32`, `bf16`, or `auto` for bf16 where the hardware has it."""
+    """`fp32`, `bf16`, or `auto` for bf16 where it is faster."""
+
+    def images(self, dataset: Dataset, seed: int) -> tuple[Images, Images]:
+        """A run's fixed calibration batch and validation subset."""
+        rng = stream(seed, "scoring images")
+        return (
+            dataset.split(TRAIN).sample(self.calibration_images, rng),
+            dataset.split(VALIDATION).sample(self.validation_images, rng),
+        )
 
 
 def default_block(shape: tuple[int, int, int], device_type: str) -> int:
@@ -65,6 +83,7 @@ class Scorer:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         to_device(self.supernet, device)
         self._settings, self._device, self._metric = settings, device, metric
+        self.precision = choose_precision(settings.precision, supernet, device, training=False)
         self._stages, self._choices = _split_into_stages(self.supernet)
         self._calibration = Calibration(nn.ModuleList(self._stages))
         block = settings.block or default_block(supernet.shape, device.type)
@@ -93,7 +112,7 @@ class Scorer:
         order = sorted(functions, key=keys.__getitem__)
         shared = [_common_length(keys[a], keys[b]) for a, b in pairwise(order)]
         stack: list[_Prefix] = []
-        with fast_pooling(self.supernet):
+        with fast_kernels(self.supernet):
             for index, function in enumerate(order):
                 while stack and stack[-1].depth > shared[index - 1]:
                     stack.pop()
@@ -121,7 +140,7 @@ class Scorer:
                     kept[depth].batches.append(_copy(x))
             return x
 
-        with torch.inference_mode(), autocast(self._device, self._settings.precision):
+        with torch.inference_mode(), autocast(self._device, self.precision):
             with self._calibration.measuring():
                 forward(0)
             outputs = torch.cat([forward(batch) for batch in range(1, len(self._pixels))])
@@ -130,7 +149,7 @@ class Scorer:
 
 
 def _split_into_stages(supernet: Supernet) -> tuple[list[nn.Sequential], list[list[int]]]:
-    """Cut a sequential network before each layer with new choices; also each stage's new choices."""
+    """The network, cut before each layer with new choices, and each stage's new choices."""
     layers = [supernet.normalize, *_flatten(supernet.network)]
     norms = [m for layer in layers for m in layer.modules() if isinstance(m, _BatchNorm)]
     if len(set(norms)) < len(norms):  # a later layer would change a cached one's statistics

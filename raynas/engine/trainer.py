@@ -11,8 +11,16 @@ from torch.optim.sgd import sgd
 
 from raynas.data.dataset import Images
 from raynas.engine.batches import Batches
-from raynas.engine.device import Arrays, Precision, autocast, to_arrays, to_device, to_tensors
-from raynas.engine.pooling import fast_pooling
+from raynas.engine.device import (
+    Arrays,
+    Precision,
+    autocast,
+    choose_precision,
+    to_arrays,
+    to_device,
+    to_tensors,
+)
+from raynas.engine.kernels import fast_kernels
 from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.seeds import stream
@@ -42,7 +50,7 @@ class TrainingSettings(Section):
     flip: bool = False
     """Mirror half of the images. Leave it off if a mirror image is of another class."""
     precision: Precision = "auto"
-    """`fp32`, `bf16`, or `auto` for bf16 where the hardware has it."""
+    """`fp32`, `bf16`, or `auto` for bf16 where it is faster."""
 
     def steps(self, images: int) -> int:
         return self.epochs * max(images // self.batch, 1)
@@ -73,6 +81,7 @@ class Trainer:
         self.step, self.steps = 0, settings.steps(len(images))
         self.group: distributed.ProcessGroup | None = None
         self._settings, self._seed, self._device = settings, seed, device
+        self.precision = choose_precision(settings.precision, network, device, training=True)
         self._batches = Batches(images, settings.batch, settings.shift, settings.flip, seed, device)
         self._parameters = dict(network.named_parameters())
         # Fused SGD cannot mix weights that have momentum with weights that have none yet.
@@ -101,7 +110,7 @@ class Trainer:
     def _train(self, steps: Iterable[object]) -> float:
         self.network.train()
         devices = [self._device] if self._device.type == "cuda" else []
-        with fast_pooling(self.network), torch.random.fork_rng(devices):
+        with fast_kernels(self.network), torch.random.fork_rng(devices):
             losses = [self._step() for _ in steps]
         loss = torch.stack(losses).mean().item() if losses else 0.0
         if not math.isfinite(loss):
@@ -119,7 +128,7 @@ class Trainer:
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        with autocast(self._device, settings.precision):
+        with autocast(self._device, self.precision):
             logits = self.network(images)
         loss = functional.cross_entropy(
             logits.float(), labels, label_smoothing=settings.label_smoothing
@@ -138,7 +147,9 @@ class Trainer:
         if self.group:
             flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
             distributed.all_reduce(flat, group=self.group)
-            for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+            for gradient, total in zip(
+                gradients, flat.split([g.numel() for g in gradients]), strict=True
+            ):
                 gradient.copy_(total.view_as(gradient))
         sgd(
             [self._parameters[name] for name in used],

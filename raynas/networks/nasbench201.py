@@ -52,6 +52,8 @@ def nasbench201(
             stage2=stage(),
             reduction2=Reduction(2 * width),
             stage3=stage(),
-            head=nn.Sequential(nn.BatchNorm2d(4 * width), nn.ReLU(), *classifier(4 * width, classes)),
+            head=nn.Sequential(
+                nn.BatchNorm2d(4 * width), nn.ReLU(), *classifier(4 * width, classes)
+            ),
         )
     )

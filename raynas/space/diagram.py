@@ -51,7 +51,10 @@ class Diagram:
 
 
 def build_diagram(
-    sizes: Sequence[int], reached: Sequence[Condition], charged: Sequence[Condition], costs: np.ndarray
+    sizes: Sequence[int],
+    reached: Sequence[Condition],
+    charged: Sequence[Condition],
+    costs: np.ndarray,
 ) -> Diagram:
     """Choice i has `sizes[i]` options and is on the paths where `reached[i]` holds.
 

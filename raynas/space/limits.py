@@ -61,7 +61,9 @@ class Feasible:
         self.largest = diagram.fixed_cost + dearest[-1]
         given = (limits or Limits()).model_dump()
         self.bounds = np.array([given[name] or np.inf for name in COSTS])
-        for name, bound, low, high in zip(COSTS, self.bounds, self.smallest, self.largest, strict=True):
+        for name, bound, low, high in zip(
+            COSTS, self.bounds, self.smallest, self.largest, strict=True
+        ):
             if bound < low:
                 raise RaynasError(
                     f"limits.{name}={bound:,.0f} is below this space's smallest path: its paths "
@@ -158,6 +160,10 @@ class Feasible:
             choice = diagram.choice[node]
             [weights] = self._log_weights(np.array([node]), slack[None])
             stack += [
-                (diagram.child[node, o], slack - self._excess[node, o], (*path[:choice], o, *path[choice + 1 :]))
+                (
+                    diagram.child[node, o],
+                    slack - self._excess[node, o],
+                    (*path[:choice], o, *path[choice + 1 :]),
+                )
                 for o in np.flatnonzero(np.isfinite(weights)).tolist()
             ]

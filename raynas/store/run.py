@@ -37,8 +37,8 @@ class Manifest(BaseModel):
 
 
 class Run:
-    def __init__(self, folder: Folder, manifest: Manifest, next_number: int) -> None:
-        self.folder, self.manifest, self._next_number = folder, manifest, next_number
+    def __init__(self, folder: Folder, manifest: Manifest, number: int) -> None:
+        self.folder, self.manifest, self._number = folder, manifest, number
 
     @staticmethod
     def check_vacant(location: str | os.PathLike[str]) -> None:
@@ -48,12 +48,13 @@ class Run:
                 f"{location} holds another run; choose a new folder, or continue that run with "
                 "`raynas resume`"
             )
-        if [name for name in folder.list() if not name.startswith(".")]:
+        uncommitted = {"splits", "checkpoints"}  # what a start that was cut short leaves
+        if [name for name in set(folder.list()) - uncommitted if not name.startswith(".")]:
             raise RaynasError(f"{location} is not empty; choose a new folder for the run")
 
     @classmethod
     def create(cls, folder: Folder, manifest: Manifest) -> Self:
-        run = cls(folder, manifest, 1)
+        run = cls(folder, manifest, 0)
         run.commit()
         return run
 
@@ -72,15 +73,17 @@ class Run:
                     f"format {FORMAT}; upgrade raynas"
                 )
             try:
-                return cls(folder, Manifest.model_validate(content), int(names[-1][:8]) + 1)
+                return cls(folder, Manifest.model_validate(content), int(names[-1][:8]))
             except ValidationError:
                 raise RaynasError(f"manifests/{name} in {location} is damaged") from None
         raise RaynasError(f"there is no run in {location}")
 
     def commit(self, **changes: Any) -> None:
-        manifest, number = self.manifest.model_copy(update=changes), self._next_number
-        self.folder.write(f"manifests/{number:08d}.json", manifest.model_dump_json(indent=1).encode())
-        previous, self.manifest, self._next_number = self.manifest, manifest, number + 1
+        manifest = self.manifest.model_copy(update=changes)
+        self._number += 1  # first, so that a commit which is interrupted does not block the next
+        content = manifest.model_dump_json(indent=1).encode()
+        self.folder.write(f"manifests/{self._number:08d}.json", content)
+        previous, self.manifest = self.manifest, manifest
         if previous.checkpoint != manifest.checkpoint:
             self.folder.delete(previous.checkpoint)
 

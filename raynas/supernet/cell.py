@@ -70,6 +70,7 @@ class Cell(nn.Module):
             stride = self.zero.stride if source < self.graph.inputs else 1
             made = {name: make(inputs[0].shape[1], stride) for name, make in self.factories.items()}
             self.edges.append(Choice(made).to(inputs[0].device).train(self.training))
+        self.factories.clear()  # closures, which would have to travel with every copy
 
     def forward(self, *inputs: Tensor) -> Tensor:
         self.build(inputs)
@@ -80,7 +81,9 @@ class Cell(nn.Module):
 class FixedCell(nn.Module):
     """A cell of a stand-alone network: one module on each edge, all of which run."""
 
-    def __init__(self, edges: Mapping[Edge, nn.Module], outputs: Sequence[int], stride: int) -> None:
+    def __init__(
+        self, edges: Mapping[Edge, nn.Module], outputs: Sequence[int], stride: int
+    ) -> None:
         super().__init__()
         self.wiring = list(edges)
         self.edges = nn.ModuleList(edges.values())

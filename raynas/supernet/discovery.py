@@ -70,7 +70,7 @@ class Discovery:
         name, graph = self._names.setdefault(cell, cell.key or place or "network"), cell.graph
         if not cell.edges:
             raise RaynasError(f"the network never runs the Cell at {place!r}; remove it")
-        input_sets, choices = graph.input_sets(), []
+        input_sets, choices, options_by_edge = graph.input_sets(), [], []
         for (source, target), edge in zip(graph.edges, cell.edges, strict=True):
             assert isinstance(edge, Choice)
             if sets := input_sets.get(target):
@@ -79,10 +79,11 @@ class Discovery:
                 self._kept[edge] = _any_of(inputs, [i for i, s in enumerate(sets) if source in s])
             self._names[edge] = f"{name}.{graph.edge_name((source, target))}"
             choices.append(self._decide(self._names[edge], edge.names, frozenset()))
+            options_by_edge.append(edge.options)
         zeros = frozenset(
             option
-            for option in range(len(cell.factories))
-            if all(type(edge.get_submodule(f"options.{option}")) is Zero for edge in cell.edges)
+            for option, modules in enumerate(zip(*options_by_edge, strict=True))
+            if all(type(module) is Zero for module in modules)
         )
         self.cells[cell] = found = CellChoices(graph, tuple(choices), zeros)
         if self._cells.setdefault(name, found) != found:

@@ -77,7 +77,9 @@ class Supernet(nn.Module):
             elif isinstance(module, Choice):
                 copies[id(module)] = fixed(module.options[path[self._choices[module]]])
             elif isinstance(module, Cell):
-                edges = zip(module.graph.edges, module.edges, self._cells[module].choices, strict=True)
+                edges = zip(
+                    module.graph.edges, module.edges, self._cells[module].choices, strict=True
+                )
                 kept = {edge: fixed(m) for edge, m, choice in edges if path[choice] != UNREACHED}
                 copies[id(module)] = FixedCell(kept, module.graph.outputs, module.zero.stride)
             else:

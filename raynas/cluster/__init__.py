@@ -1,0 +1,1 @@
+"""Ray: starting it, the actors, and the work that they share."""

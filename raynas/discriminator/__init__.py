@@ -1,0 +1,1 @@
+"""PDNAS's path discriminator."""

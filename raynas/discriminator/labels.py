@@ -1,0 +1,19 @@
+"""Which of a stage's scored paths count as good (PDNAS, Eq. 4; Algorithm 1, line 10)."""
+
+import numpy as np
+
+
+def label_paths(
+    accuracy: np.ndarray, loss: np.ndarray, cost: np.ndarray, ratio: float, bands: int
+) -> np.ndarray:
+    """True for the best `ratio` of the paths in each of `bands` equally full ranges of cost.
+
+    With one band this is the paper's rule, which would label the cheap end of a front weak.
+    Paths of equal cost share a band, and the loss breaks ties in accuracy.
+    """
+    band = np.searchsorted(np.sort(cost), cost) * bands // len(cost)
+    ranking = np.lexsort((loss, -accuracy))
+    good = np.zeros(len(cost), bool)
+    for members in (ranking[band[ranking] == b] for b in np.unique(band)):
+        good[members[: max(round(ratio * len(members)), 1)]] = True
+    return good

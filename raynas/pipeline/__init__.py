@@ -1,0 +1,1 @@
+"""A search from start to finish: its settings, its stages, and its result."""

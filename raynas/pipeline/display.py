@@ -1,0 +1,49 @@
+"""What a user watches: progress bars with the time remaining, and the front as a table."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from raynas.space.limits import format_quantity
+
+if TYPE_CHECKING:
+    from raynas.pipeline.result import Network
+
+
+def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    """Prints users' names as they are, brackets and colons included."""
+    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
+
+
+class Display(Progress):
+    def __init__(self, shown: bool) -> None:
+        super().__init__(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            console=plain_console(stderr=True, quiet=not shown),
+            refresh_per_second=2,
+            speed_estimate_period=600,  # long enough to span turns of training and scoring
+            redirect_stdout=False,
+        )
+
+    def say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+
+def front_table(front: Sequence["Network"]) -> Table:
+    table = Table("#", "accuracy", "MACs", "params", box=None)
+    table.add_column("options", overflow="fold")
+    for index, network in enumerate(front):
+        table.add_row(
+            str(index),
+            f"{network.accuracy:.1%}\N{NO-BREAK SPACE}±{100 * network.standard_error:.1f}",
+            format_quantity(network.macs),
+            format_quantity(network.params),
+            " ".join(network.architecture.values()),
+        )
+    return table

@@ -1,0 +1,44 @@
+"""A network of the front as a `torch.export` program, which loads without raynas."""
+
+import io
+import json
+from pathlib import Path
+
+import torch
+
+from raynas.errors import RaynasError
+from raynas.pipeline.result import Result
+from raynas.store.folder import Folder
+
+
+def export_network(result: Result, index: int = 0, out: Path | None = None) -> str:
+    """Write network `index` of the front to `out`, or into the run folder. Returns where."""
+    if not 0 <= index < len(result.front):
+        raise RaynasError(
+            f"there is no network {index}: the front has 0 to {len(result.front) - 1}"
+        )
+    if out and out.exists():
+        raise RaynasError(f"{out} exists; name a new file")
+    network = result.front[index]
+    module = network.module()
+    images = torch.rand(3, *result.shape, generator=torch.Generator().manual_seed(0))
+    try:
+        program = torch.export.export(
+            module, (images[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+        )
+    except Exception as error:
+        raise RaynasError(
+            f"torch.export cannot trace this network: {str(error).splitlines()[0]}"
+        ) from error
+    program.example_inputs = None  # they would be stored as a pickle
+    with torch.no_grad():
+        if not torch.allclose(program.module()(images), module(images), rtol=1e-3, atol=1e-3):
+            raise RaynasError("the exported network gives other logits than its source")
+
+    about = {"architecture": network.architecture, "classes": result.classes, "shape": result.shape}
+    archive = io.BytesIO()
+    torch.export.save(program, archive, extra_files={"raynas.json": json.dumps(about)})
+    folder = Folder(out.parent) if out else result.run.folder
+    name = out.name if out else f"exports/network-{index}.pt2"
+    folder.write(name, archive.getvalue(), replace=out is None)
+    return f"{folder.location.rstrip('/')}/{name}"

@@ -1,0 +1,119 @@
+"""From what a user calls a space (a name, an import path, a function or a module) to a supernet."""
+
+import copy
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, TypeAdapter, ValidationError
+from torch import nn
+
+from raynas.errors import RaynasError, suggest
+from raynas.networks import SPACES
+from raynas.pipeline.settings import explain
+from raynas.seeds import stream
+from raynas.supernet.supernet import Supernet
+
+SpaceLike = str | nn.Module | Callable[..., nn.Module]
+
+_NUMBER_OR_TEXT = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
+
+
+def import_path(space: SpaceLike) -> str | None:
+    """What another process can find the space by. Importing a script would run it, so not that."""
+    if isinstance(space, str):
+        file, _, name = space.rpartition(":")
+        return f"{Path(file).expanduser().absolute()}:{name}" if file.endswith(".py") else space
+    if builtin := [name for name, function in SPACES.items() if function is space]:
+        return builtin[0]
+    module = inspect.getmodule(space)
+    name = getattr(space, "__qualname__", "")
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not space:
+        return None
+    return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
+
+
+def build_supernet(
+    space: SpaceLike, scale: Mapping[str, Any], shape: tuple[int, int, int], classes: int, seed: int
+) -> Supernet:
+    function = _import(space) if isinstance(space, str) else space
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(int(stream(seed, "weights").integers(2**63)))
+        if not isinstance(function, nn.Module):
+            network = _call(function, shape, classes, scale)
+        elif scale:
+            raise RaynasError("scale needs a space that is a function, not a finished module")
+        else:
+            network = copy.deepcopy(function).cpu()
+        supernet = Supernet(network, shape)
+    if supernet.output_shape != (classes,):
+        raise RaynasError(
+            f"the network gives outputs of shape {supernet.output_shape} for an image, but the "
+            f"data has {classes} classes"
+        )
+    return supernet
+
+
+def _import(space: str) -> Callable[..., nn.Module]:
+    if space in SPACES:
+        return SPACES[space]
+    home, colon, name = space.rpartition(":")
+    if not colon:
+        raise RaynasError(
+            f"there is no built-in space {space!r}; {suggest(space, SPACES)} "
+            "(your own is given as file.py:function)"
+        )
+    file = Path(home) if home.endswith(".py") else None
+    folder = str(file.parent if file else Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(file.stem if file else home)
+        if file and not file.samefile(module.__file__ or ""):
+            raise ImportError(f"{file.stem!r} is also the name of {module.__file__}; rename it")
+        return reduce(getattr, name.split("."), module)  # type: ignore[arg-type, return-value]
+    except RaynasError:
+        raise
+    except Exception as error:
+        raise RaynasError(f"cannot import the space {space}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+
+
+def _call(
+    function: Callable[..., nn.Module],
+    shape: tuple[int, int, int],
+    classes: int,
+    scale: Mapping[str, Any],
+) -> nn.Module:
+    parameters = dict(list(inspect.signature(function).parameters.items())[2:])
+    arguments: dict[str, Any] = {"image_size": shape[1:]} if "image_size" in parameters else {}
+    for name, value in scale.items():
+        if name not in parameters:
+            way_out = suggest(name, parameters) if parameters else "it takes none"
+            raise RaynasError(f"the space has no scale.{name}; {way_out}")
+        arguments[name] = _as_declared(value, parameters[name])
+    try:
+        network = function(shape[0], classes, **arguments)
+    except RaynasError:
+        raise
+    except Exception as error:
+        raise RaynasError(f"calling the space with (channels, classes) raised {error!r}") from error
+    if not isinstance(network, nn.Module):
+        raise RaynasError(f"the space returns {type(network).__name__}, not an nn.Module")
+    return network
+
+
+def _as_declared(value: Any, parameter: inspect.Parameter) -> Any:
+    """Files and the command line give text, which is read by the parameter's annotation."""
+    kind = parameter.annotation
+    if kind is parameter.empty or isinstance(kind, str):
+        kind = _NUMBER_OR_TEXT if isinstance(value, str) else Any
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise RaynasError(explain(error, f"scale.{parameter.name}")) from None

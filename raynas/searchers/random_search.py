@@ -1,0 +1,39 @@
+"""Random search, and the ask/tell interface that the other searchers refine."""
+
+from collections import ChainMap
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+
+from raynas.space.limits import Feasible
+from raynas.space.shrunk import ROUNDS, Shrunk
+from raynas.space.space import Path
+
+
+class RandomSearch:
+    """Draws distinct paths from the shrunk space (PDNAS, Eq. 12)."""
+
+    def __init__(
+        self, feasible: Feasible, rng: np.random.Generator, shrunk: Shrunk | None = None
+    ) -> None:
+        self.feasible, self.rng, self.shrunk = feasible, rng, shrunk or Shrunk()
+        self.asked: dict[Path, None] = {}
+
+    def ask(self, count: int) -> list[Path]:
+        """`count` new feasible paths; fewer only when the space has no more."""
+        paths = self.shrunk.pick(self._batches(count), count, self.rng)
+        self.asked |= dict.fromkeys(paths)
+        return paths
+
+    def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
+        """Learn from [paths, objectives], all minimised and finite."""
+
+    def _batches(self, count: int) -> Iterator[list[Path]]:
+        offered: dict[Path, None] = {}
+        for attempt in range(ROUNDS):
+            batch = self._propose(count, attempt, ChainMap(offered, self.asked))
+            offered |= dict.fromkeys(batch)
+            yield batch
+
+    def _propose(self, count: int, attempt: int, taken: Container[Path]) -> list[Path]:
+        return self.feasible.unseen(count, self.rng, taken)
