@@ -26,10 +26,10 @@ BUDGETS = {1: 600, 2: 300}  # distinct queries, by the number of objectives
 ATTEMPTS = 3000  # repeats are free, but a searcher that only repeats itself has to end
 
 
-def study(searcher, problem, seed):
+def study(searcher, problem, seed, attempts=ATTEMPTS):
     """The rows that a searcher queries, in order, until it finds the best or spends the budget."""
     budget = BUDGETS[problem.objectives.shape[1]]
-    for _ in islice(searcher(problem, seed), ATTEMPTS):
+    for _ in islice(searcher(problem, seed), attempts):
         if problem.solved or len(problem.queried) == budget:
             break
     return list(problem.queried)
@@ -48,7 +48,9 @@ def main():
                 file = args.out / f"{task} {name} {seed}.json"
                 if not file.exists():
                     problem = Problem.shuffled(args.data, table, columns, seed)
-                    file.write_text(json.dumps(study(peer, problem, seed)))
+                    file.write_text(
+                        json.dumps(study(peer, problem, seed, 330 if name == "Optuna GP" else 2000))
+                    )
 
 
 if __name__ == "__main__":

@@ -67,3 +67,12 @@ class Problem:
         self.queried[row] = None
         self.solved |= not self.objectives[row].any()
         return self.objectives[row].tolist()
+
+
+def table_paths(folder: Path, space_name: str, space) -> tuple[list, dict[str, np.ndarray]]:
+    """A built-in space's path for each row of its table, and the table's columns."""
+    architectures, columns = read(folder, space_name.replace("-", "_"))
+    names = [choice.name for choice in space.choices]
+    if space_name == "nasbench201":
+        names = [f"cell.{edge}" for edge in EDGES]
+    return [space.path(dict(zip(names, row, strict=True))) for row in architectures], columns

@@ -17,5 +17,15 @@ class Section(BaseModel):
     def _refuse_unknown(cls, values: Any) -> Any:
         for name in values if isinstance(values, dict) else ():
             if name not in cls.model_fields:
-                raise ValueError(f"there is no setting {name!r}; {suggest(name, cls.model_fields)}")
+                elsewhere = [
+                    f"{section}.{name}"
+                    for section, field in cls.model_fields.items()
+                    if name in getattr(field.annotation, "model_fields", ())
+                ]
+                way_out = (
+                    f"did you mean {elsewhere[0]!r}?"
+                    if elsewhere
+                    else suggest(name, cls.model_fields)
+                )
+                raise ValueError(f"there is no setting {name!r}; {way_out}")
         return values

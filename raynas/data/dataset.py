@@ -23,9 +23,9 @@ class DataSettings(Section):
     """A folder of class folders, a Parquet file, or `digits`."""
     size: tuple[Side, Side] | None = None
     """Height and width, or one number for both. Default: the median image's, at most 64 long."""
-    validation: float = Field(0.15, gt=0, lt=1)
+    validation: float = Field(default=0.15, gt=0, lt=1)
     """The share of each class that scores paths, unless the folder has its own `val`."""
-    test: float = Field(0.15, ge=0, lt=1)
+    test: float = Field(default=0.15, ge=0, lt=1)
     """The share of each class that the search never sees, unless the folder has its own `test`."""
     image_column: str = "image"
     """The Parquet column of encoded image files."""
@@ -70,11 +70,6 @@ class Images:
         return self[
             by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]
         ]
-
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of each channel, on a scale of 0 to 1."""
-        values = self.pixels.reshape(-1, self.pixels.shape[-1]) / 255
-        return values.mean(0), np.maximum(values.std(0), 1 / 255)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from raynas.space.space import Space, as_paths
 class DiscriminatorSettings(Section):
     ranking_weight: NonNegativeFloat = 1.0
     """Lambda of Eq. 10: the ranking loss beside the cross-entropy."""
-    labelled_weight: float = Field(0.5, gt=0, le=1)
+    labelled_weight: float = Field(default=0.5, gt=0, le=1)
     """Alpha of Eq. 11: the scored paths beside their self-labelled neighbours."""
     neighbours: NonNegativeInt = 2
     """The neighbours drawn for each scored path; 0 turns self-training off."""

@@ -49,7 +49,7 @@ def dedicate_process(threads: int) -> None:
 def to_device(network: nn.Module, device: torch.device) -> None:
     for module in network.to(device).modules():
         if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
 
 
 def as_input(pixels: Tensor) -> Tensor:

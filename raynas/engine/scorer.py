@@ -35,7 +35,7 @@ _BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
 
 
 class ScoringSettings(Section):
-    calibration_images: int = Field(500, ge=2)
+    calibration_images: int = Field(default=500, ge=2)
     """The training images that give a path its batch-norm statistics, as one batch."""
     validation_images: PositiveInt = 1000
     """The size of the fixed subset of the validation split that scores every path."""

@@ -33,19 +33,19 @@ _MOMENTUM = "momentum:"
 class TrainingSettings(Section):
     epochs: PositiveInt = 60
     """Passes over the training split, warm-up included."""
-    batch: int = Field(64, ge=2)
+    batch: int = Field(default=64, ge=2)
     """The images in one step, over all trainers."""
     learning_rate: PositiveFloat = 0.05
     """SGD's rate at the start; it falls to zero along a cosine."""
-    momentum: float = Field(0.9, gt=0, lt=1)
+    momentum: float = Field(default=0.9, gt=0, lt=1)
     """Nesterov momentum."""
     weight_decay: NonNegativeFloat = 5e-4
     """Applied only to the weights that a step uses."""
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """The share of each target that is spread over all classes."""
     clip: PositiveFloat = 5.0
     """The largest norm of a step's gradient."""
-    shift: float = Field(0.125, ge=0, le=0.5)
+    shift: float = Field(default=0.125, ge=0, le=0.5)
     """The largest random shift of an image, as a share of its side."""
     flip: bool = False
     """Mirror half of the images. Leave it off if a mirror image is of another class."""

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from raynas.cluster.actors import ScoringJob
 from raynas.cluster.layout import resolve
@@ -40,11 +39,7 @@ class Job:
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
         self._calibration, self._validation = settings.scoring.images(dataset, settings.seed)
-        mean, std = self._calibration.moments()
-        supernet.normalize.mean[:, 0, 0], supernet.normalize.std[:, 0, 0] = (
-            torch.tensor(mean),
-            torch.tensor(std),
-        )
+        supernet.normalize.fit(self._calibration.pixels)
         display.say(f"Data: {dataset.describe()}")
         display.say(
             f"Space: {supernet.space.size:,} paths of {format_quantity(feasible.smallest[0])} to "

@@ -28,15 +28,15 @@ Objective = Literal["accuracy", "macs", "params"]
 
 
 class ShrinkingSettings(Section):
-    warmup: float = Field(1 / 6, gt=0, lt=1)
+    warmup: float = Field(default=1 / 6, gt=0, lt=1)
     """The share of the training steps that come before the first discriminator."""
     stages: PositiveInt = 5
     """T of Algorithm 1: the number of discriminators."""
-    paths: int = Field(100, ge=2)
+    paths: int = Field(default=100, ge=2)
     """k of Algorithm 1: the paths scored for each."""
-    ratio: float = Field(0.5, gt=0, lt=1)
+    ratio: float = Field(default=0.5, gt=0, lt=1)
     """r of Algorithm 1: the share of them that is labelled good."""
-    epsilon: float = Field(0.1, ge=0, le=1)
+    epsilon: float = Field(default=0.1, ge=0, le=1)
     """Eq. 9: the share of paths that is drawn from the whole space all the same."""
     bands: PositiveInt = 4
     """If a cost is an objective, paths compete within so many ranges of it. The paper has 1."""
@@ -47,7 +47,7 @@ class SearchSettings(Section):
     """`nsga2` or `random`."""
     evaluations: PositiveInt = 400
     """The distinct paths to score on the trained supernet."""
-    population: int = Field(50, ge=2)
+    population: int = Field(default=50, ge=2)
     """The paths in one generation."""
 
 

@@ -75,7 +75,7 @@ def _import(space: str) -> Callable[..., nn.Module]:
         module = importlib.import_module(file.stem if file else home)
         if file and not file.samefile(module.__file__ or ""):
             raise ImportError(f"{file.stem!r} is also the name of {module.__file__}; rename it")
-        return reduce(getattr, name.split("."), module)  # type: ignore[arg-type, return-value]
+        return reduce(getattr, name.split("."), module)  # type: ignore[return-value]
     except RaynasError:
         raise
     except Exception as error:

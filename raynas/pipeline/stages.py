@@ -150,7 +150,8 @@ class Pipeline:
         self.save()
         front = front_of(read_evaluations(self.run), self.step, self.settings.objectives)
         architectures = [json.loads(text) for text in front["architecture"].to_pylist()]
-        trainer, statistics = self.workers.trainers[0], {}
+        trainer = self.workers.trainers[0]
+        statistics: dict[str, np.ndarray] = {}
         for architecture in architectures:
             arrays = fetch(trainer.statistics.remote(self.space.path(architecture)))
             statistics |= {statistics_prefix(architecture) + name: x for name, x in arrays.items()}

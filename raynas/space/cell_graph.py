@@ -84,6 +84,7 @@ class CellChoices:
 
     graph: CellGraph
     choices: tuple[int, ...]  # one for each edge
+    input_choices: tuple[int, ...]  # one for each node that keeps only some of its edges
     zeros: frozenset[int]  # the options that output zeros
 
     def live(self, path: Sequence[int]) -> list[int]:

@@ -82,7 +82,7 @@ class Feasible:
             raise RaynasError(f"no path meets {both} together, though some meet each; raise one")
 
     def contains(self, paths: np.ndarray) -> np.ndarray:
-        return (self.space.costs(paths) <= self.bounds).all(1)
+        return np.all(self.space.costs(paths) <= self.bounds, axis=1)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """[count, choices], drawn with replacement."""

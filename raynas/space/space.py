@@ -91,9 +91,9 @@ class Space:
         options = list(path)
         for cell in self.cells:
             live = cell.live(path)
-            for edge, choice in enumerate(cell.choices):
-                if edge not in live:
-                    options[choice] = UNREACHED
+            idle = [choice for edge, choice in enumerate(cell.choices) if edge not in live]
+            for choice in (*idle, *cell.input_choices):  # the live edges say which inputs are kept
+                options[choice] = UNREACHED
         return tuple(options)
 
     def architecture(self, path: Path) -> Architecture:

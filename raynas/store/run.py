@@ -80,9 +80,13 @@ class Run:
 
     def commit(self, **changes: Any) -> None:
         manifest = self.manifest.model_copy(update=changes)
-        self._number += 1  # first, so that a commit which is interrupted does not block the next
         content = manifest.model_dump_json(indent=1).encode()
-        self.folder.write(f"manifests/{self._number:08d}.json", content)
+        try:
+            self.folder.write(f"manifests/{self._number + 1:08d}.json", content)
+        except KeyboardInterrupt:  # the file may be there, and must not block the last commit
+            self._number += 1
+            raise
+        self._number += 1
         previous, self.manifest = self.manifest, manifest
         if previous.checkpoint != manifest.checkpoint:
             self.folder.delete(previous.checkpoint)

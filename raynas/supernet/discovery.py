@@ -71,11 +71,13 @@ class Discovery:
         if not cell.edges:
             raise RaynasError(f"the network never runs the Cell at {place!r}; remove it")
         input_sets, choices, options_by_edge = graph.input_sets(), [], []
+        input_choices: dict[int, int] = {}
         for (source, target), edge in zip(graph.edges, cell.edges, strict=True):
             assert isinstance(edge, Choice)
             if sets := input_sets.get(target):
                 options = tuple(",".join(graph.labels[node] for node in nodes) for nodes in sets)
                 inputs = self._decide(f"{name}.inputs of {graph.labels[target]}", options, held)
+                input_choices[target] = inputs
                 self._kept[edge] = _any_of(inputs, [i for i, s in enumerate(sets) if source in s])
             self._names[edge] = f"{name}.{graph.edge_name((source, target))}"
             choices.append(self._decide(self._names[edge], edge.names, frozenset()))
@@ -85,7 +87,8 @@ class Discovery:
             for option, modules in enumerate(zip(*options_by_edge, strict=True))
             if all(type(module) is Zero for module in modules)
         )
-        self.cells[cell] = found = CellChoices(graph, tuple(choices), zeros)
+        found = CellChoices(graph, tuple(choices), tuple(input_choices.values()), zeros)
+        self.cells[cell] = found
         if self._cells.setdefault(name, found) != found:
             raise RaynasError(f"the cells tied by key={name!r} differ in graph, keep or outputs")
 

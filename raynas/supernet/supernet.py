@@ -6,6 +6,7 @@ import json
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -28,6 +29,12 @@ class Normalize(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
+
+    def fit(self, pixels: np.ndarray) -> None:
+        """From uint8 [images, height, width, channels]."""
+        values = pixels.reshape(-1, pixels.shape[-1]) / 255
+        self.mean[:, 0, 0] = torch.tensor(values.mean(0))
+        self.std[:, 0, 0] = torch.tensor(values.std(0)).clamp(min=1 / 255)
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

@@ -1,0 +1,49 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from toys import SMALL, chain
+
+import raynas
+from raynas.cluster.start import connect
+from raynas.data.dataset import DataSettings, load_dataset
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home():
+    """Keeps Ray's token and files out of the user's own, and any Ray on loopback."""
+    home = Path(tempfile.mkdtemp(prefix="ry", dir="/tmp"))  # socket paths must be short
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # Ray then asks no cloud who it is
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        for name in ("HOME", "RAY_TMPDIR"):
+            patch.setenv(name, str(home))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        torch.set_num_threads(1)
+        yield
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return load_dataset(DataSettings(source="digits"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def cluster(private_home):
+    with connect(num_cpus=4, num_gpus=0):
+        yield
+
+
+@pytest.fixture(scope="session")
+def finished(cluster, tmp_path_factory):
+    """One unbroken run, for other runs to be compared with."""
+    return raynas.search(chain, "digits", out=tmp_path_factory.mktemp("run"), **SMALL)

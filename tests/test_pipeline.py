@@ -1,0 +1,173 @@
+"""Whole searches through the Python interface, on real Ray."""
+
+import json
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from toys import SMALL, cells, chain, counted_cost, rows_of
+
+import raynas
+from raynas.cluster.workers import Workers
+from raynas.data.splits import TEST
+from raynas.engine.device import as_input
+from raynas.engine.scorer import Scorer
+from raynas.pipeline.export import export_network
+from raynas.pipeline.settings import parse_settings
+from raynas.pipeline.stages import stage_bounds
+from raynas.store.run import Run
+
+
+def search(space, out, **changes):
+    return raynas.search(space, "digits", out=out, **SMALL | changes)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The paths that reach the actors. `stop_after` so many scored, the driver gets a Ctrl-C."""
+
+    class Work:
+        def __init__(self):
+            self.trained, self.scored, self.stop_after = [], [], None
+
+    work, train, score = Work(), Workers.train, Workers.score
+
+    def spy_train(self, paths):
+        work.trained += paths
+        return train(self, paths)
+
+    def spy_score(self, paths):
+        if len(work.scored) == work.stop_after:
+            raise KeyboardInterrupt
+        work.scored += paths
+        return score(self, paths)
+
+    monkeypatch.setattr(Workers, "train", spy_train)
+    monkeypatch.setattr(Workers, "score", spy_score)
+    return work
+
+
+def test_the_paper_s_imagenet_schedule():
+    settings = parse_settings({"data": "digits", "training": {"epochs": 120, "batch": 10}})
+    assert stage_bounds(settings, 10) == [0, 20, 40, 60, 80, 100, 120]
+
+
+def test_a_run_records_every_stage_and_its_front(finished):
+    rows = finished.evaluations.to_pylist()
+    assert Counter(row["step"] for row in rows) == {25: 16, 88: 16, 152: 40}
+    assert len({(row["step"], row["architecture"]) for row in rows}) == len(rows)
+    points = {(row["accuracy"], row["macs"]) for row in rows if row["step"] == 152}
+    front = {p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)}
+    assert [(n.accuracy, n.macs) for n in finished.front] == sorted(front, reverse=True)
+    assert finished.best.accuracy > 0.8
+
+    stored = pq.read_table(f"{finished.run.folder.location}/front.parquet").to_pylist()
+    for row, network in zip(stored, finished.front, strict=True):
+        assert json.loads(row.pop("architecture")) == network.architecture
+        assert row.items() <= vars(network).items()
+        assert {"accuracy", "standard_error", "macs", "params"} <= set(row)
+
+
+def test_what_was_tuned_is_stored(finished):
+    settings = raynas.load(finished.run.folder.location).settings
+    assert "auto" not in (settings.training.precision, settings.scoring.precision)
+    assert (settings.cluster.device, settings.scoring.block, settings.data.size) == (
+        "cpu",
+        1024,
+        (8, 8),
+    )
+
+
+def test_recorded_scores_can_be_computed_anywhere(finished):
+    paths = [finished.supernet.space.path(network.architecture) for network in finished.front]
+    scores = finished.scorer().score(paths)
+    assert [(s.accuracy, s.loss) for s in scores] == [(n.accuracy, n.loss) for n in finished.front]
+
+
+def test_path_module_export_and_reload_give_matching_logits_and_costs(finished):
+    scoring = finished.settings.scoring.model_copy(update={"precision": "fp32"})
+    calibration, validation = scoring.images(finished.dataset, finished.settings.seed)
+    scorer = Scorer(finished.supernet, calibration, validation, scoring, torch.device("cpu"))
+    images = as_input(torch.tensor(validation.pixels))
+    for index in (0, len(finished.front) - 1):
+        network, file = finished.front[index], export_network(finished, index)
+        expected = scorer.outputs(finished.supernet.space.path(network.architecture))
+        for module in (network.module(), torch.export.load(file).module()):
+            torch.testing.assert_close(module(images), expected, atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(module(images[:1]), expected[:1], atol=1e-3, rtol=1e-3)
+            assert counted_cost(module, images[:1]) == {
+                "macs": network.macs,
+                "params": network.params,
+            }
+        archive = zipfile.ZipFile(file)
+        assert not any(b"data.pkl" in archive.read(name) for name in archive.namelist())
+
+
+def test_the_test_accuracy_is_the_best_module_s(finished, digits):
+    test = digits.images[np.array(finished.splits["split"]) == "test"]
+    np.testing.assert_equal(test.pixels, digits.split(TEST).pixels)
+    predictions = finished.best.module()(as_input(torch.tensor(test.pixels))).argmax(1)
+    assert (predictions.numpy() == test.labels).mean() == finished.test_accuracy
+
+
+def test_the_pool_size_does_not_change_the_result(finished, tmp_path):
+    pooled = search(chain, tmp_path, cluster={"threads": 1, "trainers": 1, "evaluators": 2})
+    assert rows_of(pooled) == rows_of(finished)
+
+
+def test_a_resumed_run_spends_exactly_the_rest_of_its_budget(finished, tmp_path, work):
+    work.stop_after = 16 + 16 + 20  # both stages, and two generations of four
+    with pytest.raises(KeyboardInterrupt):
+        search(chain, tmp_path)
+    with pytest.raises(raynas.RaynasError, match="has not finished"):
+        raynas.load(tmp_path)
+    with pytest.raises(raynas.RaynasError, match="space is not the one"):
+        raynas.resume(tmp_path, cells)
+    work.__init__()
+    resumed = raynas.resume(tmp_path, progress=False)
+    assert (len(work.trained), len(work.scored)) == (0, 20)
+    assert rows_of(resumed) == rows_of(finished)
+    assert raynas.resume(tmp_path).front == finished.front
+
+
+def test_shrinking_steers_training_and_spos_does_not(cluster, tmp_path, work):
+    def dead_share(method):
+        work.__init__()
+        changes = {
+            "objectives": ["accuracy"],
+            "shrinking": {"stages": 1, "paths": 27, "warmup": 0.5},
+        }
+        result = search(
+            cells, tmp_path / method, method=method, **changes | {"search": {"evaluations": 100}}
+        )
+        assert Counter(result.evaluations["step"].to_pylist())[152] == 27
+        assert len(result.front) == 1
+        # 0->1 is dead when 1->2 is zero, so 27 paths compute 21 functions, each paid for once.
+        assert len(work.scored) == 21 * (2 if method == "pdnas" else 1)
+        return np.mean([1 not in path for path in work.trained[76:]])  # no convolution at all
+
+    assert dead_share("pdnas") < 0.12 < 0.2 < dead_share("spos")
+
+
+def test_limits_hold_in_every_stage_with_a_module_as_the_space(cluster, tmp_path, work):
+    module = chain(1, 10)
+    objectives, random = ["macs", "params"], {"algorithm": "random", "evaluations": 20}
+    result = search(module, tmp_path, limits={"macs": "60k"}, objectives=objectives, search=random)
+    assert result.supernet.space.costs(work.trained + work.scored)[:, 0].max() <= 60_000
+    with pytest.raises(raynas.RaynasError, match="no import path"):
+        raynas.load(tmp_path).best.module()
+    torch.testing.assert_close(
+        raynas.load(tmp_path, module).best.module().state_dict(), result.best.module().state_dict()
+    )
+
+
+def test_changed_images_are_refused(finished, tmp_path):
+    manifest = finished.run.manifest.model_copy(
+        update={"statistics": None, "data_fingerprint": "x"}
+    )
+    Run.create(raynas.store.folder.Folder(tmp_path), manifest)
+    with pytest.raises(raynas.RaynasError, match="not those that"):
+        raynas.resume(tmp_path)

@@ -1,0 +1,94 @@
+"""The actors, driven directly."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import ray
+import torch
+from torch import nn
+from toys import chain, draw, supernet_of
+
+from raynas import Choice, RaynasError
+from raynas.cluster.actors import ScoringJob
+from raynas.cluster.layout import ClusterSettings, resolve
+from raynas.cluster.shipping import serialise
+from raynas.cluster.workers import Workers, fetch
+from raynas.data.splits import TRAIN
+from raynas.discriminator.discriminator import DiscriminatorSettings
+from raynas.engine.device import to_arrays
+from raynas.engine.scorer import Scorer, ScoringSettings
+from raynas.engine.trainer import Trainer, TrainingSettings
+
+CPU = torch.device("cpu")
+TRAINING = TrainingSettings(batch=33, precision="fp32")  # ranks get unequal shares
+
+
+@contextmanager
+def workers_of(supernet, digits, **cluster):
+    scoring = ScoringSettings(calibration_images=50)
+    job = ScoringJob(serialise(supernet), *scoring.images(digits, 0), scoring, "cpu", 1)
+    cluster = resolve(ClusterSettings(threads=1, **cluster), TRAINING.batch)
+    workers = Workers(
+        cluster, job, digits.split(TRAIN), TRAINING, supernet.space, DiscriminatorSettings(), 0
+    )
+    try:
+        workers.start(0, to_arrays(supernet.state_dict()))
+        yield workers, Scorer(supernet, job.calibration, job.validation, scoring, CPU)
+    finally:
+        workers.stop()
+
+
+def test_two_ranks_match_one_and_leave_unsampled_weights_alone(cluster, digits):
+    def without_norms(channels, classes):
+        choice = Choice({name: nn.Conv2d(4, 4, 3) for name in "ab"})
+        return nn.Sequential(
+            nn.Conv2d(channels, 4, 3), choice, nn.Flatten(), nn.Linear(64, classes)
+        )
+
+    supernet = supernet_of(without_norms)
+    with workers_of(supernet, digits, trainers=2, evaluators=0) as (workers, _):
+        workers.train([(1,)] * 2)
+        _, before = workers.snapshot()
+        workers.train([(0,)] * 3)
+        (_, first), (_, second) = fetch([trainer.state.remote() for trainer in workers.trainers])
+    alone = Trainer(supernet, digits.split(TRAIN), TRAINING, 0, CPU)
+    alone.train([(1,)] * 2 + [(0,)] * 3)
+    np.testing.assert_equal(first, second)
+    for name, expected in alone.state().items():
+        np.testing.assert_allclose(first[name], expected, atol=1e-5)
+        if "network" in name:
+            assert np.array_equal(first[name], before[name]) == (".options.1." in name)
+
+
+def test_evaluators_give_equal_scores_and_a_lost_one_loses_nothing(cluster, digits):
+    supernet = supernet_of(chain)
+    paths = sorted(draw(supernet.space, 81))
+    with workers_of(supernet, digits, trainers=1, evaluators=2) as (workers, scorer):
+        expected = list(zip(paths, scorer.score(paths), strict=True))
+        fetch(list(workers._starting))
+        chunks = list(workers.score(paths))
+        assert sorted(item for chunk in chunks for item in chunk.items()) == expected
+        assert len(workers._evaluators) == 2
+        ray.kill(workers._evaluators[0])
+        assert sorted(item for chunk in workers.score(paths) for item in chunk.items()) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "given", "expected"),
+    [
+        ([{"CPU": 2}], {}, ("cpu", 2, 1, 1)),
+        ([{"CPU": 2}], {"evaluators": 1}, ("cpu", 1, 1, 2)),
+        ([{"CPU": 64}], {}, ("cpu", 8, 4, 8)),
+        ([{"CPU": 4}, {"CPU": 16, "GPU": 2}, {"CPU": 16, "GPU": 4}], {}, ("cuda", 1, 4, 6)),
+    ],
+)
+def test_the_layout_follows_the_cluster(monkeypatch, nodes, given, expected):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": n} for n in nodes])
+    layout = resolve(ClusterSettings(**given), batch=64)
+    assert (layout.device, layout.threads, layout.trainers, layout.capacity()) == expected
+
+
+def test_trainers_that_cannot_fit_are_refused(cluster):
+    with pytest.raises(RaynasError, match="a GPU each do not fit"):
+        resolve(ClusterSettings(device="cuda"), batch=64)
