@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raynas import tune as tune
+    from raynas.cluster.start import connect as connect
     from raynas.errors import RaynasError as RaynasError
     from raynas.pipeline.api import load as load
     from raynas.pipeline.api import resume as resume
@@ -20,6 +22,7 @@ _HOMES = {
     "RaynasError": "errors",
     "Supernet": "supernet.supernet",
     "Zero": "supernet.cell",
+    "connect": "cluster.start",
     "load": "pipeline.api",
     "resume": "pipeline.api",
     "search": "pipeline.api",
@@ -28,6 +31,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tune":
+        return import_module("raynas.tune")
     if name not in _HOMES:
         raise AttributeError(f"module 'raynas' has no attribute {name!r}")
     return getattr(import_module(f"raynas.{_HOMES[name]}"), name)

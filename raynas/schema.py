@@ -1,8 +1,9 @@
 """What every layer's settings class has in common."""
 
+import reprlib
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from raynas.errors import suggest
 
@@ -29,3 +30,13 @@ class Section(BaseModel):
                 )
                 raise ValueError(f"there is no setting {name!r}; {way_out}")
         return values
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    """The first problem that pydantic found, as one line."""
+    problem = error.errors()[0]
+    name = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "value_error":
+        return f"{name or 'settings'}: {problem['ctx']['error']}"
+    message = "should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
+    return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"

@@ -14,14 +14,13 @@ from torch import distributed
 
 from raynas.data.dataset import Images
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
-from raynas.discriminator.labels import label_paths
+from raynas.discriminator.labels import Labelling
 from raynas.engine.calibration import path_statistics
 from raynas.engine.device import Arrays, Precision, as_input, dedicate_process, to_arrays
 from raynas.engine.metrics import Score
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.seeds import stream
-from raynas.space.space import COSTS, Path, Space
+from raynas.space.space import Path, Space
 from raynas.supernet.supernet import Supernet
 
 
@@ -128,16 +127,11 @@ class DiscriminatorActor:
     def collect(self, step: int, scores: dict[Path, Score]) -> None:
         self._scores[step] |= scores
 
-    def fit(self, step: int, ratio: float, bands: int, cost: str) -> None:
-        """Algorithm 1, lines 10 and 11, on the paths scored with the weights after `step`."""
-        paths, scores = zip(*sorted(self._scores[step].items()), strict=True)
-        accuracy, _, loss = np.array(scores).T
-        good = label_paths(
-            accuracy, loss, self._space.costs(paths)[:, COSTS.index(cost)], ratio, bands
+    def fit(self, step: int, labelling: Labelling) -> None:
+        """On the paths that were scored with the weights after `step`."""
+        self._discriminator = Discriminator.fitted(
+            self._space, self._scores[step], labelling, self._settings, self._seed, step
         )
-        rng = stream(self._seed, "discriminator", step)
-        self._discriminator = Discriminator(self._space, self._settings, rng)
-        self._discriminator.fit(self._space.rows(paths), good)
 
     def scores(self, paths: Sequence[Path]) -> np.ndarray:
         return self._discriminator.scores(paths)

@@ -87,9 +87,10 @@ class Trainer:
         # Fused SGD cannot mix weights that have momentum with weights that have none yet.
         self._momentum = {name: torch.zeros_like(p) for name, p in self._parameters.items()}
 
-    def fit(self) -> float:
-        """Train a stand-alone network to the end of the schedule."""
-        return self._train(range(self.step, self.steps))
+    def fit(self, epochs: int | None = None) -> float:
+        """Train a stand-alone network for so many more epochs, or to the end of the schedule."""
+        steps = range(self.step, self.steps)
+        return self._train(steps[: epochs * self._batches.per_epoch] if epochs else steps)
 
     def train(self, paths: Sequence[Path]) -> float:
         """One step on each of a supernet's paths (PDNAS, Eq. 1 and 7). Returns the mean loss."""

@@ -27,6 +27,15 @@ def read_evaluations(run: Run) -> pa.Table:
     return pa.concat_tables([SCHEMA.empty_table(), *map(run.table, run.manifest.evaluations)])
 
 
+def read_scores(run: Run, space: Space) -> dict[int, dict[Path, Score]]:
+    """By step, then by path."""
+    scores: dict[int, dict[Path, Score]] = defaultdict(dict)
+    for row in read_evaluations(run).to_pylist():
+        path = space.path(json.loads(row["architecture"]))
+        scores[row["step"]][path] = Score(*(row[name] for name in Score._fields))
+    return scores
+
+
 def minimised(columns: Any, objectives: Sequence[str]) -> np.ndarray:
     """[paths, objectives] from named columns. Accuracy, which comes first, is negated."""
     return np.column_stack([-np.array(columns["accuracy"]), *(columns[c] for c in objectives[1:])])
@@ -44,11 +53,8 @@ class Record:
 
     def __init__(self, run: Run, space: Space) -> None:
         self._run, self._space = run, space
-        self.scores: dict[int, dict[Path, Score]] = defaultdict(dict)
+        self.scores = read_scores(run, space)
         self._unsaved: list[tuple[int, Path, Score]] = []
-        for row in read_evaluations(run).to_pylist():
-            path = space.path(json.loads(row["architecture"]))
-            self.scores[row["step"]][path] = Score(*(row[name] for name in Score._fields))
 
     def add(self, step: int, scores: dict[Path, Score]) -> None:
         self.scores[step] |= scores

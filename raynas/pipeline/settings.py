@@ -1,7 +1,6 @@
 """The settings of a search, which the command line, YAML files and Python all fill."""
 
 import os
-import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -18,10 +17,11 @@ from pydantic import (
 from raynas.cluster.layout import ClusterSettings
 from raynas.data.dataset import DataSettings
 from raynas.discriminator.discriminator import DiscriminatorSettings
+from raynas.discriminator.labels import Labelling
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError
-from raynas.schema import Section
+from raynas.schema import Section, explain
 from raynas.space.limits import Limits
 
 Objective = Literal["accuracy", "macs", "params"]
@@ -85,6 +85,15 @@ class Settings(Section):
     def _accuracy_first(cls, objectives: tuple[Objective, ...]) -> tuple[Objective, ...]:
         return tuple(dict.fromkeys(("accuracy", *objectives)))
 
+    @property
+    def labelling(self) -> Labelling:
+        shrinking, costs = self.shrinking, self.objectives[1:]
+        return (
+            Labelling(shrinking.ratio, shrinking.bands, costs[0])
+            if costs
+            else Labelling(shrinking.ratio)
+        )
+
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         return parse_settings(self.model_dump(), changes)
 
@@ -101,21 +110,11 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
             if isinstance(value, Mapping) and isinstance(values.get(section), Mapping):
                 value = {**values[section], **value}
             values[section] = value
-    if isinstance(values["data"], Mapping) and "source" not in values["data"]:
-        values["data"] = {**values["data"], "source": None}
+    if not values["data"]:
+        raise RaynasError(
+            "no data was given: name a folder of class folders, a Parquet file or 'digits'"
+        )
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
         raise RaynasError(explain(error)) from None
-
-
-def explain(error: ValidationError, prefix: str = "") -> str:
-    """The first problem that pydantic found, as one line."""
-    problem = error.errors()[0]
-    name = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
-    if name == "data.source" and problem["input"] is None:
-        return "no data was given: name a folder of class folders, a Parquet file or 'digits'"
-    if problem["type"] == "value_error":
-        return f"{name or 'settings'}: {problem['ctx']['error']}"
-    message = "should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
-    return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"

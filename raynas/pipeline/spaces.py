@@ -15,7 +15,7 @@ from torch import nn
 
 from raynas.errors import RaynasError, suggest
 from raynas.networks import SPACES
-from raynas.pipeline.settings import explain
+from raynas.schema import explain
 from raynas.seeds import stream
 from raynas.supernet.supernet import Supernet
 

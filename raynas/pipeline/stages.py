@@ -101,11 +101,11 @@ class Pipeline:
 
     def fit_discriminator(self, step: int) -> Shrunk:
         """Algorithm 1, lines 10 and 11."""
-        shrinking, actor = self.settings.shrinking, self.workers.discriminator
-        costs = self.settings.objectives[1:]
-        bands, cost = (shrinking.bands, costs[0]) if costs else (1, COSTS[0])
-        fetch(actor.fit.remote(step, shrinking.ratio, bands, cost))
-        return Shrunk(lambda paths: fetch(actor.scores.remote(paths)), shrinking.epsilon)
+        actor = self.workers.discriminator
+        fetch(actor.fit.remote(step, self.settings.labelling))
+        return Shrunk(
+            lambda paths: fetch(actor.scores.remote(paths)), self.settings.shrinking.epsilon
+        )
 
     def train(self, start: int, end: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 1 and 12."""

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pymoo.algorithms.moo.nsga2 import NSGA2
 from pymoo.core.mutation import Mutation
 from pymoo.core.population import Population
@@ -14,7 +15,7 @@ from pymoo.operators.crossover.ux import UniformCrossover
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import Path, Space, as_paths
+from raynas.space.space import Path, Space
 
 
 class _Edit(Mutation):
@@ -30,12 +31,42 @@ class _Edit(Mutation):
         return np.where(rng.random((len(paths), 1)) < 0.7, self.space.mutate(paths, rng), paths)
 
 
-class NSGA2Search(RandomSearch):
-    """Random until a population has been told, and whenever mating finds nothing new.
+class Evolution:
+    """pymoo's selection, mating and survival.
 
-    pymoo only removes duplicates of the living population, so repeats and limits are dealt with
-    here, and it never sees an infeasible path.
+    pymoo only removes duplicates of the living population, so repeats and limits are left to the
+    caller, and it is told only of feasible paths.
     """
+
+    def __init__(
+        self, space: Space, objectives: int, population: int, rng: np.random.Generator
+    ) -> None:
+        self._space = space
+        self._algorithm = NSGA2(
+            pop_size=population,
+            crossover=UniformCrossover(),
+            mutation=_Edit(space),
+            eliminate_duplicates=False,
+        )
+        problem = Problem(n_var=len(space.choices), n_obj=objectives)
+        self._algorithm.setup(problem, termination=NoTermination(), seed=int(rng.integers(2**32)))
+
+    def tell(self, paths: ArrayLike, objectives: np.ndarray) -> None:
+        self._algorithm.tell(infills=Population.new(X=self._space.rows(paths), F=objectives))
+
+    def offspring(self, count: int) -> np.ndarray:
+        algorithm = self._algorithm
+        return algorithm.mating.do(
+            algorithm.problem,
+            algorithm.pop,
+            count,
+            algorithm=algorithm,
+            random_state=algorithm.random_state,
+        ).get("X")
+
+
+class NSGA2Search(RandomSearch):
+    """Random until a population has been told, and whenever mating finds nothing new."""
 
     def __init__(
         self,
@@ -47,32 +78,14 @@ class NSGA2Search(RandomSearch):
         population: int,
     ) -> None:
         super().__init__(feasible, rng, shrunk)
-        self._algorithm = NSGA2(
-            pop_size=population,
-            crossover=UniformCrossover(),
-            mutation=_Edit(feasible.space),
-            eliminate_duplicates=False,
-        )
-        problem = Problem(n_var=len(feasible.space.choices), n_obj=objectives)
-        self._algorithm.setup(problem, termination=NoTermination(), seed=int(rng.integers(2**32)))
+        self._evolution = Evolution(feasible.space, objectives, population, rng)
+        self._untold = population
 
     def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
-        self._algorithm.tell(
-            infills=Population.new(X=self.feasible.space.rows(paths), F=objectives)
-        )
-
-    def offspring(self, count: int) -> np.ndarray:
-        """At most `count` feasible children of the population, repeats included."""
-        algorithm = self._algorithm
-        children = algorithm.mating.do(
-            algorithm.problem, algorithm.pop, count, algorithm=algorithm, random_state=self.rng
-        ).get("X")
-        return children[self.feasible.contains(children)]
+        self._evolution.tell(paths, objectives)
+        self._untold -= len(paths)
 
     def _propose(self, count: int, attempt: int, taken: Container[Path]) -> list[Path]:
-        parents = self._algorithm.pop
-        if parents is None or len(parents) < self._algorithm.pop_size or attempt >= ROUNDS // 2:
+        if self._untold > 0 or attempt >= ROUNDS // 2:
             return super()._propose(count, attempt, taken)
-        return [
-            path for path in dict.fromkeys(as_paths(self.offspring(count))) if path not in taken
-        ]
+        return self.feasible.new_among(self._evolution.offspring(count), taken)

@@ -81,8 +81,10 @@ class Feasible:
             both = " and ".join(f"limits.{COSTS[i]}={self.bounds[i]:,.0f}" for i in binding)
             raise RaynasError(f"no path meets {both} together, though some meet each; raise one")
 
-    def contains(self, paths: np.ndarray) -> np.ndarray:
-        return np.all(self.space.costs(paths) <= self.bounds, axis=1)
+    def new_among(self, paths: np.ndarray, seen: Container[Path]) -> list[Path]:
+        """The distinct feasible ones that are not in `seen`."""
+        within = paths[np.all(self.space.costs(paths) <= self.bounds, axis=1)]
+        return [path for path in dict.fromkeys(as_paths(within)) if path not in seen]
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """[count, choices], drawn with replacement."""

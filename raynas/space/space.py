@@ -23,6 +23,7 @@ class Decision:
     name: str
     options: tuple[str, ...]
     reached: Condition = ALWAYS
+    positions: tuple[float, ...] | None = None  # from 0 to 1, if the options are a range's values
 
 
 def as_paths(rows: np.ndarray) -> list[Path]:
@@ -38,10 +39,11 @@ class Space:
         charges: Mapping[Condition, ArrayLike] | None = None,
         cells: Sequence[CellChoices] = (),
     ) -> None:
-        charges = charges or {}
+        self.charges = charges = dict(charges or {})
         self.choices = tuple(choices)
         self.cells = tuple(cells)
         self.sizes = np.array([len(choice.options) for choice in choices])
+        self.ordered = np.array([choice.positions is not None for choice in choices])
         self.diagram = build_diagram(
             self.sizes.tolist(),
             [choice.reached for choice in choices],
@@ -73,13 +75,20 @@ class Space:
         return self.diagram.walk(np.where(genes == UNREACHED, drawn, genes))[0]
 
     def mutate(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each path with another option in one of its choices: an edit distance of 1."""
+        """Each path with another option in one of its choices: an edit distance of 1.
+
+        In a range, a step's length is log-uniform, so that both nudges and leaps are common.
+        """
         rows = np.arange(len(paths))
         editable = (paths != UNREACHED) & (self.sizes > 1)
         choices = (rng.random(paths.shape) * editable).argmax(1)
-        steps = rng.integers(1, np.maximum(self.sizes[choices], 2))
+        sizes = self.sizes[choices]
+        steps = rng.integers(1, np.maximum(sizes, 2))
+        if self.ordered.any():
+            lengths = (sizes ** rng.random(len(rows))).astype(int) * rng.choice([-1, 1], len(rows))
+            steps = np.where(self.ordered[choices], lengths, steps)
         edited = paths.copy()
-        edited[rows, choices] = (paths[rows, choices] + steps) % self.sizes[choices]
+        edited[rows, choices] = (paths[rows, choices] + steps) % sizes
         return self.complete(edited, rng)
 
     def one_hot(self, paths: ArrayLike) -> np.ndarray:

@@ -106,9 +106,7 @@ class Run:
 
 def put_arrays(folder: Folder, kind: str, arrays: Mapping[str, np.ndarray]) -> str:
     name = f"{kind}/{uuid4().hex}.safetensors"
-    # safetensors copies memory as it lies, which would scramble channels-last weights.
-    ordered = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-    folder.write(name, safetensors.numpy.save(ordered))
+    folder.write(name, array_bytes(arrays))
     return name
 
 
@@ -122,3 +120,8 @@ def parquet_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd")
     return sink.getvalue().to_pybytes()
+
+
+def array_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
+    # safetensors copies memory as it lies, which would scramble channels-last weights.
+    return safetensors.numpy.save({key: np.asarray(x, order="C") for key, x in arrays.items()})

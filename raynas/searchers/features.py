@@ -1,0 +1,55 @@
+"""Paths as points, such that paths which are close tend to score alike."""
+
+from collections import Counter
+
+import numpy as np
+
+from raynas.space.diagram import UNREACHED
+from raynas.space.space import Space
+
+# Squared distances before any data is seen: between paths that differ in every choice, the same
+# for their option counts, and what a range counts from end to end beside one differing choice.
+CHOICES, COUNTS, RANGE = 1.0, 1.0, 6.0
+
+
+class Features:
+    """Columns come in groups, whose weights a model can learn.
+
+    There is a group for each choice, and one that counts how often each option's name occurs:
+    three wide convolutions make a similar network wherever they stand.
+    """
+
+    def __init__(self, space: Space) -> None:
+        choices = space.choices
+        names = Counter(name for c in choices if c.positions is None for name in set(c.options))
+        shared = {name: i for i, name in enumerate(sorted(n for n in names if names[n] > 1))}
+        unit = np.sqrt(CHOICES / len(choices) / 2)
+        # A row for each option, and a last one for a path that does not reach the choice.
+        self._tables = [
+            unit * np.eye(len(c.options) + 1)[:, :-1]
+            if c.positions is None
+            else unit * np.sqrt(2 * RANGE) * np.array([*c.positions, -0.5])[:, None]
+            for c in choices
+        ]
+        self._names = np.full((len(choices), space.sizes.max() + 1), len(shared))
+        for row, choice in zip(self._names, choices, strict=True):
+            if choice.positions is None:
+                row[: len(choice.options)] = [shared.get(n, len(shared)) for n in choice.options]
+        self._counted = len(shared)
+        widths = [*(table.shape[1] for table in self._tables), len(shared)]
+        self.groups = np.repeat(np.arange(len(widths)), widths)
+
+    def __call__(self, paths: np.ndarray) -> np.ndarray:
+        columns = [table[options] for table, options in zip(self._tables, paths.T, strict=True)]
+        bins = self._counted + 1  # the last takes the names that only one choice has
+        places = (
+            self._names[np.arange(paths.shape[1]), paths] + bins * np.arange(len(paths))[:, None]
+        )
+        counts = np.bincount(places.ravel(), minlength=bins * len(paths)).reshape(-1, bins)
+        columns.append(counts[:, :-1] * np.sqrt(COUNTS / paths.shape[1] / 2))
+        return np.hstack(columns)
+
+    def uniform_paths(self) -> np.ndarray:
+        """For each shared name, genes that take it where it is offered, and are open elsewhere."""
+        offered = self._names == np.arange(self._counted)[:, None, None]
+        return np.where(offered.any(2), offered.argmax(2), UNREACHED)

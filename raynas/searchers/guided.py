@@ -1,0 +1,174 @@
+"""NSGA-II's offspring, screened by a model of the results so far: for when trials are dear."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import chain, islice
+from math import floor, log
+
+import moocore
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from raynas.searchers.features import Features
+from raynas.searchers.nsga2 import Evolution
+from raynas.searchers.surrogate import Hint, Surrogate, Tuning, learn_tunings
+from raynas.seeds import stream
+from raynas.space.diagram import UNREACHED
+from raynas.space.limits import Feasible
+from raynas.space.space import Path
+
+OPTIMISM, RESTLESSNESS = 0.3, 0.01  # deviations at first, and more for each result with no gain
+FIRST_TUNING, TUNING_GROWTH = 28, 1.2  # the kernel is learned anew whenever results grow so much
+MODELLED, TUNED_ON = 256, 96  # the most results in the model, and in learning its kernel
+POPULATION, OFFSPRING, EDITS, STRANGERS = 16, 32, 160, 48
+MOST_REFUSALS = 20_000  # in a row, before limits that only `excess` knows count as exhausted
+
+_blas = cache(ThreadpoolController)
+
+
+class GuidedSearch:
+    """Each proposal follows from the seed, `asked`, `refused` and the results, which are its state.
+
+    Args:
+        excess: How far a path is over limits that the space's cost table does not know of.
+        hint: An opinion of paths from elsewhere, trusted as far as the results bear it out.
+        starts: Paths to try first. They may leave out the last choices.
+    """
+
+    def __init__(
+        self,
+        feasible: Feasible,
+        objectives: int,
+        seed: int,
+        excess: Callable[[Path], float] | None = None,
+        hint: Hint | None = None,
+        starts: Sequence[Path] = (),
+    ) -> None:
+        self.feasible, self.space, self.seed = feasible, feasible.space, seed
+        self._excess, self._hint = excess, hint
+        self._features = Features(self.space)
+        self.asked: dict[Path, None] = {}
+        self.refused: dict[Path, None] = {}
+        self.told: list[Path] = []
+        self.objectives = np.empty((0, objectives))
+        self._tunings = 0, [Tuning.default(self._features)] * objectives
+
+        # Paths of a single option show at once what each option is worth.
+        rng = stream(seed, "design")
+        uniform = rng.permutation(self._features.uniform_paths())[:16]
+        strangers = feasible.sample(max(5 - len(uniform), 2), rng)
+        begun = [
+            (*start, *[UNREACHED] * (len(self.space.choices) - len(start))) for start in starts
+        ]
+        design = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
+        self._design = feasible.new_among(design, ())
+
+    def ask(self, count: int) -> list[Path]:
+        """`count` new paths within the limits; fewer only when there are no more."""
+        paths: list[Path] = []
+        with _blas().limit(limits=1):  # on matrices this small, threads only get in the way
+            while len(paths) < count and (path := self._next()) is not None:
+                self.asked[path] = None
+                paths.append(path)
+        return paths
+
+    def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
+        """Learn from [paths, objectives], all minimised. A row that is not finite is a failure."""
+        self.asked |= dict.fromkeys(paths)
+        self.told += paths
+        self.objectives = np.vstack([self.objectives, objectives])
+
+    @property
+    def _taken(self) -> ChainMap[Path, None]:
+        return ChainMap(self.asked, self.refused)
+
+    def _next(self) -> Path | None:
+        rng = stream(self.seed, "proposal", len(self.asked))
+        if len(self.asked) < len(self._design) or np.isfinite(self.objectives).all(1).sum() < 2:
+            ranking = [path for path in self._design if path not in self._taken]
+        else:
+            ranking = self._screened(rng)
+        return self._first_allowed(ranking, rng)
+
+    def _first_allowed(self, ranking: list[Path], rng: np.random.Generator) -> Path | None:
+        """When the ranking runs out, go on with strangers and edits of the least excessive path."""
+        nearest: tuple[float, Path] | None = None
+
+        def fallbacks() -> Iterator[Path]:
+            while strangers := self.feasible.unseen(8, rng, self._taken):
+                yield from strangers
+                assert nearest
+                edits = self.space.mutate(self.space.rows([nearest[1]] * 32), rng)
+                yield from self.feasible.new_among(edits, self._taken)
+
+        for path in islice(chain(ranking, fallbacks()), MOST_REFUSALS):
+            if not self._excess or (excess := self._excess(path)) <= 0:
+                return path
+            self.refused[path] = None
+            nearest = min(nearest or (excess, path), (excess, path))
+        return None
+
+    def _screened(self, rng: np.random.Generator) -> list[Path]:
+        """Candidates, the most promising first."""
+        paths, objectives, leaders, stalled = self._digest(len(self.told), MODELLED)
+        model = Surrogate(self._features, paths, objectives, self._current_tunings(), self._hint)
+        optimism = OPTIMISM + RESTLESSNESS * min(stalled, 200) if objectives.shape[1] == 1 else 1
+        weights = rng.dirichlet(np.full(objectives.shape[1], 0.5))  # mostly near one end or other
+
+        evolution = Evolution(self.space, objectives.shape[1], POPULATION, rng)
+        evolution.tell(paths[:POPULATION], objectives[:POPULATION])
+        edited = self._edits(paths[: max(leaders, 4)], rng)
+        batch = np.vstack(
+            [
+                evolution.offspring(OFFSPRING),
+                edited,
+                self.space.mutate(edited, rng),
+                self.feasible.sample(STRANGERS, rng),
+            ]
+        )
+        promise: dict[Path, float] = {}
+        ranking: list[Path] = []
+        for _ in range(3):  # then climb the model, from the best candidates so far
+            new = self.feasible.new_among(batch, self._taken.new_child(promise))  # type: ignore[arg-type]
+            if not new:
+                break
+            promise |= zip(new, model.promise(self.space.rows(new), optimism, weights), strict=True)
+            ranking = sorted(promise, key=promise.__getitem__, reverse=True)
+            batch = self._edits(self.space.rows(ranking[:2]), rng)
+        return ranking
+
+    def _edits(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.space.mutate(paths[np.arange(EDITS) % len(paths)], rng)
+
+    def _digest(self, count: int, most: int) -> tuple[np.ndarray, np.ndarray, int, int]:
+        """At most `most` of the first `count` results, best first: the best, the newest, a spread.
+
+        Also how many of them are on the front, and how many results came after the last of those.
+        """
+        objectives = self.objectives[:count].copy()
+        failed = ~np.isfinite(objectives).all(1)
+        worst = objectives[~failed].max(0)
+        objectives[failed] = worst + 0.1 * (np.ptp(objectives[~failed], axis=0) + np.abs(worst))
+        alone = objectives.shape[1] == 1
+        depth = objectives[:, 0] if alone else moocore.pareto_rank(objectives)
+        rows = np.argsort(depth, kind="stable")
+        front = rows[depth[rows] == depth.min()]
+        gains = front[np.unique(objectives[front], axis=0, return_index=True)[1]]  # not the ties
+        if count > most:
+            spread = np.linspace(0, count - 1, most // 4).astype(int)
+            kept = np.concatenate([rows[: most // 2], np.arange(count - most // 4, count), spread])
+            rows = rows[np.isin(rows, kept)]
+        paths = self.space.rows([self.told[row] for row in rows])
+        return paths, objectives[rows], min(len(front), most // 2), count - 1 - int(gains.max())
+
+    def _current_tunings(self) -> list[Tuning]:
+        steps = floor(log(len(self.told) / FIRST_TUNING, TUNING_GROWTH))
+        count = int(FIRST_TUNING * TUNING_GROWTH**steps)
+        if (
+            steps >= 0
+            and count != self._tunings[0]
+            and np.isfinite(self.objectives[:count]).all(1).any()
+        ):
+            self._tunings = count, learn_tunings(self._features, *self._digest(count, TUNED_ON)[:2])
+        return self._tunings[1]

@@ -1,0 +1,105 @@
+"""A model of the results so far, which says how promising an untried path is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
+
+from raynas.searchers.features import Features
+from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
+from raynas.space.front import non_dominated
+
+Hint = Callable[[np.ndarray], np.ndarray]  # an outside opinion of paths: higher is better, near ±1
+
+PESSIMISM = 0.8  # with one objective: how far below average a path unlike any other is expected
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What is worth learning only now and then, for one objective."""
+
+    kernel: np.ndarray
+    ranked: bool = True  # or else modelled as it is, as suits a cost that adds up
+
+    @classmethod
+    def default(cls, features: Features) -> Self:
+        return cls(np.zeros(features.groups.max() + 2))
+
+
+def learn_tunings(features: Features, paths: np.ndarray, objectives: np.ndarray) -> list[Tuning]:
+    points, alone, tunings = features(paths), objectives.shape[1] == 1, []
+    for column in objectives.T:
+        errors = []
+        for ranked in [True] if alone else [True, False]:
+            values = _merits(column, ranked, alone)
+            kernel = most_probable_tuning(points, values, features.groups)
+            process = GaussianProcess(points, values, features.groups, kernel)
+            errors.append((process.held_out_error(), Tuning(kernel, ranked)))
+        tunings.append(min(errors, key=lambda entry: entry[0])[1])
+    return tunings
+
+
+class Surrogate:
+    """A Gaussian process for each objective. The hint, if any, is about the first."""
+
+    def __init__(
+        self,
+        features: Features,
+        paths: np.ndarray,
+        objectives: np.ndarray,
+        tunings: list[Tuning],
+        hint: Hint | None,
+    ) -> None:
+        self._features, self._hint = features, hint
+        self._objectives = (objectives - objectives.min(0)) / (np.ptp(objectives, axis=0) + 1e-300)
+        self._front = self._objectives[non_dominated(objectives)]
+        self._merits = [
+            _merits(column, tuning.ranked, len(tunings) == 1)
+            for column, tuning in zip(objectives.T, tunings, strict=True)
+        ]
+        residuals = list(self._merits)
+        if hint:  # a regression whose weight starts at a half, so a misleading hint fades
+            opinions = hint(paths)
+            self._usual, opinions = opinions.mean(), opinions - opinions.mean()
+            self._trust = (opinions @ residuals[0] + 1) / (opinions @ opinions + 2)
+            residuals[0] = residuals[0] - self._trust * opinions
+        points = features(paths)
+        self._processes = [
+            GaussianProcess(points, values, features.groups, tuning.kernel)
+            for values, tuning in zip(residuals, tunings, strict=True)
+        ]
+
+    def promise(self, paths: np.ndarray, optimism: float, weights: np.ndarray) -> np.ndarray:
+        """By how much each path would pass the front, were it `optimism` deviations above its mean.
+
+        This is the weighted additive epsilon indicator; with one objective, the upper bound.
+        """
+        points = self._features(paths)
+        predictions = (process.predict(points) for process in self._processes)
+        hopes = [mean + optimism * deviation for mean, deviation in predictions]
+        if self._hint:
+            hopes[0] += self._trust * (self._hint(paths) - self._usual)
+        if len(hopes) == 1:
+            return hopes[0]
+        margins = [
+            weight * (self._front[:, i] - self._as_objective(i, hope)[:, None])
+            for i, (hope, weight) in enumerate(zip(hopes, weights, strict=True))
+        ]
+        return np.max(margins, axis=0).min(1)
+
+    def _as_objective(self, index: int, merits: np.ndarray) -> np.ndarray:
+        """Undo `_merits`. Past the best result the scale goes on, at half its typical slope."""
+        order = np.argsort(self._merits[index])
+        known, values = self._merits[index][order], self._objectives[order, index]
+        slope = np.median(values) / (known[-1] - np.median(known) + 1e-9)
+        return np.interp(merits, known, values) - slope / 2 * np.maximum(merits - known[-1], 0)
+
+
+def _merits(objective: np.ndarray, ranked: bool, alone: bool) -> np.ndarray:
+    """Standardised, higher better. Ranks tame outliers, and their log spreads out the best."""
+    shares = (rankdata(objective) - 0.5) / len(objective)
+    merits = -(np.log(shares) if alone else ndtri(shares) if ranked else objective)
+    return (merits - merits.mean()) / (merits.std() or 1) + PESSIMISM * alone

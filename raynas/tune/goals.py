@@ -1,0 +1,36 @@
+"""Tune's `metric` and `mode`, as objectives to minimise."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ray.tune.utils import flatten_dict
+
+from raynas.errors import RaynasError
+
+Names = str | Sequence[str]
+
+
+def parse_goals(metric: Names, mode: Names) -> dict[str, str]:
+    metrics, modes = ([x] if isinstance(x, str) else list(x) for x in (metric, mode))
+    if not metrics or len(modes) != len(metrics) or len(set(metrics)) < len(metrics):
+        raise RaynasError(
+            f"metric={metric!r} and mode={mode!r} must give distinct metrics and one mode for each"
+        )
+    if not set(modes) <= {"min", "max"}:
+        raise RaynasError(f"mode={mode!r}: each mode must be 'min' or 'max'")
+    return dict(zip(metrics, modes, strict=True))
+
+
+def objectives_of(result: Mapping[str, Any], goals: Mapping[str, str]) -> list[float]:
+    """NaN for a metric that the result lacks."""
+    flat, objectives = flatten_dict(dict(result)), []
+    for metric, mode in goals.items():
+        value = flat.get(metric)
+        try:
+            objectives.append(
+                math.nan if value is None else float(value) * (-1 if mode == "max" else 1)
+            )
+        except (TypeError, ValueError):
+            raise RaynasError(f"metric {metric!r} must be a number, not {value!r}") from None
+    return objectives

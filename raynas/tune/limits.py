@@ -1,0 +1,51 @@
+"""Limits on a Tune study: from a raynas space's cost table, or from the user's own function."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from pydantic import TypeAdapter, ValidationError
+
+from raynas.errors import RaynasError
+from raynas.schema import explain
+from raynas.space.limits import Feasible, Limits, Quantity
+from raynas.space.space import COSTS, Path
+from raynas.tune.config_space import Config, ConfigSpace
+
+
+class ConfigLimits:
+    def __init__(
+        self,
+        bounds: Mapping[str, float | str],
+        cost: Callable[[Config], Mapping[str, float]] | None,
+        has_table: bool,
+    ) -> None:
+        try:
+            self._bounds = TypeAdapter(dict[str, Quantity]).validate_python(bounds)
+        except ValidationError as error:
+            raise RaynasError(explain(error, "limits.")) from None
+        self._cost = cost
+        self._tabled = {n: b for n, b in self._bounds.items() if has_table and n in COSTS}
+        self._others = {n: b for n, b in self._bounds.items() if n not in self._tabled}
+        if self._others and cost is None:
+            name = next(iter(self._others))
+            raise RaynasError(
+                f"limits.{name} cannot be checked before a trial; pass cost=, a function from a "
+                f"config to {{{name!r}: ...}}"
+            )
+
+    def __str__(self) -> str:
+        return f"the limits {self._bounds}"
+
+    def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[Path], float]]:
+        """The paths within the table's limits, and how far a path is over the others."""
+        return Feasible(configs.space, Limits(**self._tabled)), partial(self._excess, configs)
+
+    def _excess(self, configs: ConfigSpace, path: Path) -> float:
+        if self._cost is None or not self._others:
+            return 0
+        costs = self._cost(configs.config(path, real=True))
+        if not isinstance(costs, Mapping) or not costs.keys() >= self._others.keys():
+            raise RaynasError(f"cost must return a dict with {list(self._others)}, not {costs!r}")
+        shares = [costs[name] / bound for name, bound in self._others.items()]
+        return sum(math.inf if math.isnan(share) else max(share - 1, 0) for share in shares)

@@ -1,0 +1,47 @@
+"""The manual and the examples stay true."""
+
+import re
+from pathlib import Path
+
+from processes import Command
+
+from raynas.pipeline.settings import Settings, parse_settings
+from raynas.pipeline.settings_file import read_settings
+
+ROOT = Path(__file__).parents[1]
+
+
+def settings_rows(section=Settings, prefix=""):
+    for name, field in section.model_fields.items():
+        if hasattr(field.annotation, "model_fields"):
+            yield from settings_rows(field.annotation, f"{name}.")
+        else:
+            default = field.default
+            if isinstance(default, tuple):
+                default = ",".join(default)
+            shown = f"{default:.3g}" if isinstance(default, float) else str(default).lower()
+            shown = f"`{shown}`" if isinstance(default, str | int | float) else ""
+            yield f"| `{prefix}{name}` | {shown} | {field.description} |"
+
+
+def test_the_settings_page_lists_every_setting_as_it_is():
+    page = (ROOT / "docs/settings.md").read_text().splitlines()
+    assert [line for line in page if line.startswith("| `")] == list(settings_rows())
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_settings_example_parses():
+    settings = parse_settings(
+        read_settings(ROOT / "examples/cifar10-macro.yaml"), {"data": "digits"}
+    )
+    assert settings.training.flip
+
+
+def test_the_own_space_example_runs_from_a_script(tmp_path):
+    output = Command(ROOT / "examples/own_space.py", tmp_path, program=()).finish()
+    assert float(re.search(r"Test accuracy of the best: (.*)%", output)[1]) > 85
