@@ -33,13 +33,13 @@ class Command(subprocess.Popen):
             **options,
         )
 
-    def finish(self, status=0):
+    def finish(self, status=0, tracebacks=False):
         try:
             output, _ = self.communicate(timeout=240)
         finally:
             self.kill()
         assert self.returncode == status, output
-        assert "Traceback" not in output, output
+        assert tracebacks or "Traceback" not in output, output
         return output
 
     def descendants(self):

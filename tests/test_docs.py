@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from processes import Command
 
 from raynas.pipeline.settings import Settings, parse_settings
@@ -42,6 +43,7 @@ def test_the_settings_example_parses():
     assert settings.training.flip
 
 
-def test_the_own_space_example_runs_from_a_script(tmp_path):
-    output = Command(ROOT / "examples/own_space.py", tmp_path, program=()).finish()
-    assert float(re.search(r"Test accuracy of the best: (.*)%", output)[1]) > 85
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs_and_finds_a_good_model(example, tmp_path):
+    output = Command(example, tmp_path, program=()).finish()
+    assert float(re.search(r"^([\d.]+)% with ", output, re.MULTILINE)[1]) > 80

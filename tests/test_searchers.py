@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from toys import Tangle, additive_space, supernet_of
 
+from raynas.searchers.guided import GuidedSearch
 from raynas.searchers.nsga2 import NSGA2Search
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.front import non_dominated
@@ -13,7 +14,13 @@ from raynas.space.limits import Feasible, Limits
 from raynas.space.shrunk import Shrunk
 
 nsga2 = partial(NSGA2Search, objectives=2, population=10)
-each_searcher = pytest.mark.parametrize("make", [RandomSearch, nsga2])
+
+
+def guided(feasible, rng):
+    return GuidedSearch(feasible, 2, int(rng.integers(100)))
+
+
+each_searcher = pytest.mark.parametrize("make", [RandomSearch, nsga2, guided])
 
 
 def ladder(choices, options):
@@ -55,7 +62,7 @@ def test_a_limit_that_one_path_in_a_billion_meets_is_searched_to_its_end(make):
     assert len(set(run(make, Feasible(ladder(12, 10), Limits(macs=14)), 200))) == 91
 
 
-@each_searcher
+@pytest.mark.parametrize("make", [RandomSearch, nsga2])
 def test_eq12_the_search_stays_in_the_shrunk_space_but_for_epsilon(make):
     def scores(paths):  # rejects what the objectives favour
         return 1.5 - np.array(paths)[:, -1]

@@ -9,7 +9,7 @@ from raynas.space.space import Space
 
 # Squared distances before any data is seen: between paths that differ in every choice, the same
 # for their option counts, and what a range counts from end to end beside one differing choice.
-CHOICES, COUNTS, RANGE = 1.0, 1.0, 6.0
+CHOICES, COUNTS, RANGE = 1.0, 1.0, 15.0
 
 
 class Features:

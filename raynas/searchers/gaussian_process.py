@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 
-NOISE = 0.025  # its variance beside the signal's, before any data is seen
-SPREAD = 0.4  # the prior's standard deviation on the logs of the weights and of the noise
+NOISE = 0.01  # its variance beside the signal's, before any data is seen
+SPREAD = 0.7  # the prior's standard deviation on the logs of the weights and of the noise
 
 
 class GaussianProcess:

@@ -18,8 +18,13 @@ from raynas.space.diagram import UNREACHED
 from raynas.space.limits import Feasible
 from raynas.space.space import Path
 
-OPTIMISM, RESTLESSNESS = 0.3, 0.01  # deviations at first, and more for each result with no gain
-FIRST_TUNING, TUNING_GROWTH = 28, 1.2  # the kernel is learned anew whenever results grow so much
+# How many standard deviations above its mean a path is hoped to be.
+OPTIMISM = 0.3
+RESTLESSNESS = 0.01  # more for each result that brings no gain
+FRONT_OPTIMISM = 2.0  # with several objectives, where a front has far corners to find
+RANGE_OPTIMISM = 1.5  # more in ranges, where greed would nudge the best path for ever
+
+FIRST_TUNING, TUNING_GROWTH = 24, 1.2  # the kernel is learned anew whenever results grow so much
 MODELLED, TUNED_ON = 256, 96  # the most results in the model, and in learning its kernel
 POPULATION, OFFSPRING, EDITS, STRANGERS = 16, 32, 160, 48
 MOST_REFUSALS = 20_000  # in a row, before limits that only `excess` knows count as exhausted
@@ -113,7 +118,10 @@ class GuidedSearch:
         """Candidates, the most promising first."""
         paths, objectives, leaders, stalled = self._digest(len(self.told), MODELLED)
         model = Surrogate(self._features, paths, objectives, self._current_tunings(), self._hint)
-        optimism = OPTIMISM + RESTLESSNESS * min(stalled, 200) if objectives.shape[1] == 1 else 1
+        alone = objectives.shape[1] == 1
+        optimism = OPTIMISM + RESTLESSNESS * min(stalled, 200) if alone else FRONT_OPTIMISM
+        optimism += RANGE_OPTIMISM * self.space.ordered.mean()
+        in_merits = alone or len(self.asked) % 2 == 0
         weights = rng.dirichlet(np.full(objectives.shape[1], 0.5))  # mostly near one end or other
 
         evolution = Evolution(self.space, objectives.shape[1], POPULATION, rng)
@@ -133,7 +141,11 @@ class GuidedSearch:
             new = self.feasible.new_among(batch, self._taken.new_child(promise))  # type: ignore[arg-type]
             if not new:
                 break
-            promise |= zip(new, model.promise(self.space.rows(new), optimism, weights), strict=True)
+            promise |= zip(
+                new,
+                model.margins(model.hopes(self.space.rows(new), optimism), weights, in_merits),
+                strict=True,
+            )
             ranking = sorted(promise, key=promise.__getitem__, reverse=True)
             batch = self._edits(self.space.rows(ranking[:2]), rng)
         return ranking

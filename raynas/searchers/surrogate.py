@@ -55,7 +55,7 @@ class Surrogate:
     ) -> None:
         self._features, self._hint = features, hint
         self._objectives = (objectives - objectives.min(0)) / (np.ptp(objectives, axis=0) + 1e-300)
-        self._front = self._objectives[non_dominated(objectives)]
+        self._front = non_dominated(objectives)
         self._merits = [
             _merits(column, tuning.ranked, len(tunings) == 1)
             for column, tuning in zip(objectives.T, tunings, strict=True)
@@ -72,23 +72,28 @@ class Surrogate:
             for values, tuning in zip(residuals, tunings, strict=True)
         ]
 
-    def promise(self, paths: np.ndarray, optimism: float, weights: np.ndarray) -> np.ndarray:
-        """By how much each path would pass the front, were it `optimism` deviations above its mean.
-
-        This is the weighted additive epsilon indicator; with one objective, the upper bound.
-        """
+    def hopes(self, paths: np.ndarray, optimism: float) -> np.ndarray:
+        """[objectives, paths]: the merits that lie `optimism` deviations above the means."""
         points = self._features(paths)
         predictions = (process.predict(points) for process in self._processes)
-        hopes = [mean + optimism * deviation for mean, deviation in predictions]
+        hopes = np.array([mean + optimism * deviation for mean, deviation in predictions])
         if self._hint:
             hopes[0] += self._trust * (self._hint(paths) - self._usual)
-        if len(hopes) == 1:
-            return hopes[0]
+        return hopes
+
+    def margins(self, hopes: np.ndarray, weights: np.ndarray, in_merits: bool) -> np.ndarray:
+        """By how much each path would pass the front: the weighted additive epsilon indicator.
+
+        In the objectives' own units, this looks for wide gaps. In merits, it also refines where
+        results are crowded.
+        """
         margins = [
-            weight * (self._front[:, i] - self._as_objective(i, hope)[:, None])
-            for i, (hope, weight) in enumerate(zip(hopes, weights, strict=True))
+            hope[:, None] - self._merits[i][self._front]
+            if in_merits
+            else self._objectives[self._front, i] - self._as_objective(i, hope)[:, None]
+            for i, hope in enumerate(hopes)
         ]
-        return np.max(margins, axis=0).min(1)
+        return (weights[:, None, None] * margins).max(0).min(1)
 
     def _as_objective(self, index: int, merits: np.ndarray) -> np.ndarray:
         """Undo `_merits`. Past the best result the scale goes on, at half its typical slope."""

@@ -82,7 +82,8 @@ class PDNASSearch(Searcher):
         self._points_used = 0
         self._latest: dict[str, dict[str, Any]] = {}  # the metrics of running trials
         self._reported: set[str] = set()
-        self._silent, self._patience = 0, _PATIENCE
+        self._silent: list[list[str]] = []  # what trials without a metric reported in its place
+        self._patience = _PATIENCE
 
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: Config, **spec: Any
@@ -108,6 +109,7 @@ class PDNASSearch(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         configs, search = self._prepared()
+        self._check_metrics()
         while self._points_used < len(self._points):
             path, config = configs.locate(self._points[self._points_used])
             earlier = [configs.locate(point)[1] for point in self._points[: self._points_used]]
@@ -128,24 +130,22 @@ class PDNASSearch(Searcher):
         metrics = {metric: flat[metric] for metric in self.goals if metric in flat}
         self._reported.update(metrics)
         self._latest.setdefault(trial_id, {}).update(metrics)
+        self._check_metrics()
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         """A trial that was stopped early counts with its last values, a failed one as the worst."""
         _, search = self._prepared()
-        self.on_trial_result(trial_id, result or {})
-        metrics = self._latest.pop(trial_id)
+        if not error:
+            self.on_trial_result(trial_id, result or {})
+        metrics = self._latest.pop(trial_id, {})
         if (path := self._running.pop(trial_id, None)) is None:
             return
         search.tell([path], np.array([objectives_of({} if error else metrics, self.goals)]))
-        if result and not error and (missing := [m for m in self.goals if m not in self._reported]):
-            self._silent += 1
-            if self._silent >= self._patience:
-                raise RaynasError(
-                    f"no trial has reported the metric {missing[0]!r}; add it to tune.report(), or "
-                    f"change the searcher's metric: {suggest(missing[0], flatten_dict(result))}"
-                )
+        if result and not error and self._reported < self.goals.keys():
+            self._silent.append(list(flatten_dict(result)))
+            self._check_metrics()
 
     def add_evaluated_point(
         self,
@@ -202,6 +202,15 @@ class PDNASSearch(Searcher):
 
     def restore(self, checkpoint_path: str) -> None:
         self.set_state(json.loads(File(checkpoint_path).read_bytes()))
+
+    def _check_metrics(self) -> None:
+        """Raised at a trial's end, this only fails the trial; at Tune's next call, the study."""
+        missing = [metric for metric in self.goals if metric not in self._reported]
+        if missing and len(self._silent) >= self._patience:
+            raise RaynasError(
+                f"no trial has reported the metric {missing[0]!r}; add it to tune.report(), or "
+                f"change the searcher's metric: {suggest(missing[0], self._silent[-1])}"
+            )
 
     def _prepared(self) -> tuple[ConfigSpace, GuidedSearch]:
         """The space and the search, up to date with any restored state and past results."""

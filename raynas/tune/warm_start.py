@@ -48,7 +48,7 @@ class RunOpinion:
         return ((opinions - self._mean) / self._deviation).mean(1)
 
     def _opinions(self, paths: np.ndarray) -> np.ndarray:
-        opinions = [self._scores.promise(paths, 0, np.ones(1))]
+        opinions = [self._scores.hopes(paths, 0)[0]]
         if self._discriminator:
             opinions.append(self._discriminator.scores(paths))
         return np.column_stack(opinions)
