@@ -91,10 +91,19 @@ class GuidedSearch:
     def _next(self) -> Path | None:
         rng = stream(self.seed, "proposal", len(self.asked))
         if len(self.asked) < len(self._design) or np.isfinite(self.objectives).all(1).sum() < 2:
-            ranking = [path for path in self._design if path not in self._taken]
+            ranking = [p for p in self._design if p not in self._taken] or self._near_design(rng)
         else:
             ranking = self._screened(rng)
         return self._first_allowed(ranking, rng)
+
+    def _near_design(self, rng: np.random.Generator) -> list[Path]:
+        """While no result is in: an edit or two of a uniform path says more than a stranger."""
+        if not len(uniform := self._features.uniform_paths()):
+            return []
+        paths = self.space.complete(uniform[[len(self.asked) % len(uniform)] * 8], rng)
+        for _ in range(rng.integers(1, 3)):
+            paths = self.space.mutate(paths, rng)
+        return self.feasible.new_among(paths, self._taken)
 
     def _first_allowed(self, ranking: list[Path], rng: np.random.Generator) -> Path | None:
         """When the ranking runs out, go on with strangers and edits of the least excessive path."""
@@ -117,7 +126,13 @@ class GuidedSearch:
     def _screened(self, rng: np.random.Generator) -> list[Path]:
         """Candidates, the most promising first."""
         paths, objectives, leaders, stalled = self._digest(len(self.told), MODELLED)
-        model = Surrogate(self._features, paths, objectives, self._current_tunings(), self._hint)
+        told = set(self.told)
+        pending = self.space.rows(
+            [path for path in self.asked if path not in told][-MODELLED // 4 :]
+        )
+        model = Surrogate(
+            self._features, paths, objectives, self._current_tunings(), self._hint, pending
+        )
         alone = objectives.shape[1] == 1
         optimism = OPTIMISM + RESTLESSNESS * min(stalled, 200) if alone else FRONT_OPTIMISM
         optimism += RANGE_OPTIMISM * self.space.ordered.mean()

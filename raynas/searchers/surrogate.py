@@ -15,6 +15,7 @@ from raynas.space.front import non_dominated
 Hint = Callable[[np.ndarray], np.ndarray]  # an outside opinion of paths: higher is better, near ±1
 
 PESSIMISM = 0.8  # with one objective: how far below average a path unlike any other is expected
+DISAPPOINTMENT = 0.2  # deviations that a running trial is assumed to fall short, to spread trials
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Surrogate:
         paths: np.ndarray,
         objectives: np.ndarray,
         tunings: list[Tuning],
-        hint: Hint | None,
+        hint: Hint | None = None,
+        pending: np.ndarray | None = None,
     ) -> None:
         self._features, self._hint = features, hint
         self._objectives = (objectives - objectives.min(0)) / (np.ptp(objectives, axis=0) + 1e-300)
@@ -71,6 +73,14 @@ class Surrogate:
             GaussianProcess(points, values, features.groups, tuning.kernel)
             for values, tuning in zip(residuals, tunings, strict=True)
         ]
+        if pending is not None and len(pending):
+            awaited = features(pending)
+            for i, tuning in enumerate(tunings):
+                mean, deviation = self._processes[i].predict(awaited)
+                values = np.concatenate([residuals[i], mean - DISAPPOINTMENT * deviation])
+                self._processes[i] = GaussianProcess(
+                    np.vstack([points, awaited]), values, features.groups, tuning.kernel
+                )
 
     def hopes(self, paths: np.ndarray, optimism: float) -> np.ndarray:
         """[objectives, paths]: the merits that lie `optimism` deviations above the means."""

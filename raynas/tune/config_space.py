@@ -1,9 +1,10 @@
 """A nested `param_space`, with or without a raynas space, as one space of paths."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from ray.tune.search.sample import Categorical, Domain, Float, Grid, Integer
@@ -50,6 +51,12 @@ class ConfigSpace:
                 "give the searcher a space="
             )
         self.space = Space(self._choices, network.charges if network else None)
+
+    def without_objects(self) -> Self:
+        """For saving: they may be large, and Tune asks for them again when it restores."""
+        light = copy.copy(self)
+        light._objects = {}
+        return light
 
     def config(self, path: Path, *, real: bool = False) -> Config:
         """For Tune, or with `real` objects in place of its placeholders."""

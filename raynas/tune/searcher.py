@@ -9,6 +9,7 @@ from pathlib import Path as File
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.search import Searcher
 from ray.tune.utils import flatten_dict
@@ -172,13 +173,15 @@ class PDNASSearch(Searcher):
                 self.add_evaluated_point(trial.config, metrics, error=bool(failed))
 
     def get_state(self) -> dict[str, Any]:
-        """Plain JSON. The model is not in it, as it follows from the seed and the results."""
+        """The model is not in it, as it follows from the seed and the results."""
         if self._search is None and self._saved:
             return self._saved
         configs, search = self._prepared()
         return {
             "format": STATE_FORMAT,
             "study": self._fingerprint(configs),
+            # Tuner.restore calls set_search_properties only if it is given the param_space again.
+            "configs": configs.without_objects() if self._own_space is None else None,
             "seed": self._seed,
             "asked": list(search.asked),
             "refused": list(search.refused),
@@ -195,13 +198,14 @@ class PDNASSearch(Searcher):
                 f"this raynas reads searcher states of format {STATE_FORMAT}; upgrade it"
             )
         self._saved, self._search = state, None
+        self._configs = self._configs or state["configs"]
         self._past.clear()  # they are in the state
 
     def save(self, checkpoint_path: str) -> None:
-        File(checkpoint_path).write_text(json.dumps(self.get_state()))
+        File(checkpoint_path).write_bytes(cloudpickle.dumps(self.get_state()))
 
     def restore(self, checkpoint_path: str) -> None:
-        self.set_state(json.loads(File(checkpoint_path).read_bytes()))
+        self.set_state(cloudpickle.loads(File(checkpoint_path).read_bytes()))
 
     def _check_metrics(self) -> None:
         """Raised at a trial's end, this only fails the trial; at Tune's next call, the study."""

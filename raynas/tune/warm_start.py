@@ -26,7 +26,7 @@ class RunOpinion:
         features = Features(self.space)
         errors = np.array([[1 - final[path].accuracy] for path in paths])
         self._scores = Surrogate(
-            features, self.space.rows(paths), errors, [Tuning.default(features)], None
+            features, self.space.rows(paths), errors, [Tuning.default(features)]
         )
         self._discriminator = None
         if scores:  # a SPOS run has none
