@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 from PIL import Image
 from processes import SMALL_OPTIONS, Command, wait_until
 from toys import rows_of
@@ -66,6 +67,15 @@ def test_ctrl_c_then_kill_9_then_resume_equals_the_unbroken_run(finished, tmp_pa
     np.testing.assert_equal(*(r.run.arrays(r.run.manifest.checkpoint) for r in (resumed, finished)))
     assert "152/152" in output and "72/72" in output
     assert f"{finished.best.accuracy:.1%}" in output
+
+
+def test_a_space_that_only_the_driver_can_import_runs_on_a_joined_cluster(cluster, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/private.py").write_text(TOYS.read_text())
+    space, address = f"{tmp_path}/mine/private.py:Viewing", ray.get_runtime_context().gcs_address
+    small_search(tmp_path / "run", "--space", space, "--address", address).finish()
+    assert "network-0.pt2" in Command("export", tmp_path / "run").finish()
+    assert raynas.load(tmp_path / "run").test_accuracy > 0.8
 
 
 def test_an_export_runs_without_raynas(finished, tmp_path):

@@ -1,6 +1,7 @@
 """Whole searches through the Python interface, on real Ray."""
 
 import json
+import shutil
 import zipfile
 from collections import Counter
 
@@ -165,9 +166,7 @@ def test_limits_hold_in_every_stage_with_a_module_as_the_space(cluster, tmp_path
 
 
 def test_changed_images_are_refused(finished, tmp_path):
-    manifest = finished.run.manifest.model_copy(
-        update={"statistics": None, "data_fingerprint": "x"}
-    )
-    Run.create(raynas.store.folder.Folder(tmp_path), manifest)
+    shutil.copytree(finished.run.folder.location, tmp_path, dirs_exist_ok=True)
+    Run.open(tmp_path).commit(statistics=None, data_fingerprint="of other images")
     with pytest.raises(raynas.RaynasError, match="not those that"):
         raynas.resume(tmp_path)

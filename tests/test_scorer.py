@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from torch import nn
-from toys import Tangle, cells, chain, draw, layer, supernet_of
+from toys import Tangle, Viewing, cells, chain, draw, layer, supernet_of
 
 from raynas import Choice
 from raynas.data.splits import TRAIN, VALIDATION
@@ -86,7 +86,7 @@ def test_statistics_do_not_leak_between_paths(images, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("space", [chain, cells, Tangle, in_place, one_norm_twice])
+@pytest.mark.parametrize("space", [chain, cells, Tangle, in_place, Viewing, one_norm_twice])
 def test_scores_are_equal_in_any_order_chunk_and_cache_size(images, space, precision):
     supernet = supernet_of(space)
     paths = draw(supernet.space, 16)
@@ -98,7 +98,7 @@ def test_scores_are_equal_in_any_order_chunk_and_cache_size(images, space, preci
     assert [uncached.score([path])[0] for path in paths] == uncached.score(paths) == together
 
 
-@pytest.mark.parametrize("space", [chain, cells, Tangle, in_place, one_norm_twice])
+@pytest.mark.parametrize("space", [chain, cells, Tangle, in_place, Viewing, one_norm_twice])
 def test_a_path_scores_as_a_stand_alone_copy_calibrated_on_the_same_images(images, space):
     supernet = supernet_of(space)
     scorer = scorer_of(supernet, images, precision="fp32", block=20)

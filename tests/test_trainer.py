@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import cells, chain, draw, supernet_of
+from toys import Tangle, Viewing, cells, chain, draw, supernet_of
 
 from raynas import Choice, RaynasError, Supernet
 from raynas.data.dataset import Images
@@ -61,6 +61,17 @@ def test_the_same_trainer_trains_an_extracted_network(digits):
     test = digits.split(TEST)
     predictions = module.eval()(as_input(torch.tensor(test.pixels))).argmax(1).numpy()
     assert (predictions == test.labels).mean() > 0.9
+
+
+@pytest.mark.parametrize(("space", "contiguous"), [(Tangle, False), (Viewing, True)])
+def test_channels_last_is_used_unless_the_network_refuses_it(digits, space, contiguous):
+    supernet = supernet_of(space)
+    [path] = draw(supernet.space, 1)
+    for network in (supernet, supernet.extract(path)):
+        trainer = trainer_of(network, digits.split(TRAIN), epochs=1)
+        assert 0 < (trainer.train([path]) if network is supernet else trainer.fit()) < 3
+        stem = next(m for m in network.modules() if isinstance(m, nn.Conv2d))
+        assert stem(torch.rand(2, 1, 8, 8)).is_contiguous() == contiguous
 
 
 def test_divergence_is_an_error(digits):

@@ -104,6 +104,12 @@ def test_given_points_run_first_exactly_and_once():
     assert configs[0] == point | {"epochs": 3} != configs[1]
 
 
+def test_a_given_point_that_is_a_past_result_does_not_run():
+    searcher = searcher_of({"x": tune.choice([1, 2])}, points_to_evaluate=[{"x": 1}])
+    searcher.add_evaluated_point({"x": 1}, 0.5)
+    assert drive(searcher, 5, lambda config: 0) == [{"x": 2}]
+
+
 def test_past_results_are_not_repeated_and_steer():
     past = drive(searcher_of(seed=1), 40)
     rewards = list(map(mixed_loss, past))

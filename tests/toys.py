@@ -75,6 +75,18 @@ class Tangle(nn.Module):
         return self.head(self.cell(self.tied(self.outer(x)), self.repeat(x)))
 
 
+class Viewing(nn.Module):
+    """Flattens in a way that channels-last tensors refuse."""
+
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(channels, 4, 3), layer(4), layer(4))
+        self.head = nn.Linear(144, classes)
+
+    def forward(self, x):
+        return self.head(self.body(x).view(len(x), -1))
+
+
 def supernet_of(space):
     return Supernet(space(1, 10), SHAPE)
 

@@ -46,12 +46,6 @@ def dedicate_process(threads: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def to_device(network: nn.Module, device: torch.device) -> None:
-    for module in network.to(device).modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)
-
-
 def as_input(pixels: Tensor) -> Tensor:
     """From uint8 [images, height, width, channels] to a channels-last batch in [0, 1]."""
     return pixels.permute(0, 3, 1, 2) / 255

@@ -21,7 +21,6 @@ from raynas.engine.device import (
     as_input,
     autocast,
     choose_precision,
-    to_device,
     to_tensors,
 )
 from raynas.engine.kernels import fast_kernels
@@ -29,7 +28,7 @@ from raynas.engine.metrics import Metric, Score, classification
 from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.space import Path
-from raynas.supernet.supernet import Supernet
+from raynas.supernet.supernet import Supernet, to_channels_last
 
 _BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
 
@@ -81,7 +80,7 @@ class Scorer:
         metric: Metric = classification,
     ) -> None:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
-        to_device(self.supernet, device)
+        to_channels_last(self.supernet.to(device))
         self._settings, self._device, self._metric = settings, device, metric
         self.precision = choose_precision(settings.precision, supernet, device, training=False)
         self._stages, self._choices = _split_into_stages(self.supernet)

@@ -17,7 +17,6 @@ from raynas.engine.device import (
     autocast,
     choose_precision,
     to_arrays,
-    to_device,
     to_tensors,
 )
 from raynas.engine.kernels import fast_kernels
@@ -25,7 +24,7 @@ from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.space import Path
-from raynas.supernet.supernet import Supernet
+from raynas.supernet.supernet import Supernet, to_channels_last
 
 _MOMENTUM = "momentum:"
 
@@ -76,7 +75,7 @@ class Trainer:
         seed: int,
         device: torch.device,
     ) -> None:
-        to_device(network, device)
+        to_channels_last(network.to(device))
         self.network = network
         self.step, self.steps = 0, settings.steps(len(images))
         self.group: distributed.ProcessGroup | None = None

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
 from raynas.data.dataset import Dataset, load_dataset
+from raynas.data.splits import SPLIT_NAMES
 from raynas.engine.device import to_tensors
 from raynas.engine.scorer import Scorer
 from raynas.engine.trainer import weights_of
@@ -48,6 +50,12 @@ def rebuild_supernet(run: Run, settings: Settings, space: SpaceLike | None) -> S
 
 def reload_dataset(run: Run, settings: Settings) -> Dataset:
     dataset = load_dataset(settings.data, settings.seed)
+    # The stored splits stand, whatever a later NumPy draws from the seed.
+    splits = [
+        SPLIT_NAMES.index(name) for name in run.table(run.manifest.splits)["split"].to_pylist()
+    ]
+    if len(splits) == len(dataset.splits):
+        dataset = replace(dataset, splits=np.array(splits))
     if dataset.fingerprint() != run.manifest.data_fingerprint:
         raise RaynasError(
             f"the images in {settings.data.source} are not those that {run.folder.location} was "

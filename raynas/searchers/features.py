@@ -23,31 +23,33 @@ class Features:
         choices = space.choices
         names = Counter(name for c in choices if c.positions is None for name in set(c.options))
         shared = {name: i for i, name in enumerate(sorted(n for n in names if names[n] > 1))}
-        unit = np.sqrt(CHOICES / len(choices) / 2)
-        # A row for each option, and a last one for a path that does not reach the choice.
-        self._tables = [
-            unit * np.eye(len(c.options) + 1)[:, :-1]
-            if c.positions is None
-            else unit * np.sqrt(2 * RANGE) * np.array([*c.positions, -0.5])[:, None]
-            for c in choices
-        ]
+        self._sizes = space.sizes
+        # The last position is that of a path which does not reach the range.
+        self._positions = [np.array([*c.positions, -0.5]) if c.positions else None for c in choices]
         self._names = np.full((len(choices), space.sizes.max() + 1), len(shared))
         for row, choice in zip(self._names, choices, strict=True):
             if choice.positions is None:
                 row[: len(choice.options)] = [shared.get(n, len(shared)) for n in choice.options]
         self._counted = len(shared)
-        widths = [*(table.shape[1] for table in self._tables), len(shared)]
+        widths = [*np.where(space.ordered, 1, space.sizes), len(shared)]
         self.groups = np.repeat(np.arange(len(widths)), widths)
 
     def __call__(self, paths: np.ndarray) -> np.ndarray:
-        columns = [table[options] for table, options in zip(self._tables, paths.T, strict=True)]
+        columns = [
+            (options == np.arange(size)) * np.sqrt(CHOICES / 2)
+            if positions is None
+            else positions[options] * np.sqrt(CHOICES * RANGE)
+            for options, size, positions in zip(
+                paths.T[..., None], self._sizes, self._positions, strict=True
+            )
+        ]
         bins = self._counted + 1  # the last takes the names that only one choice has
         places = (
             self._names[np.arange(paths.shape[1]), paths] + bins * np.arange(len(paths))[:, None]
         )
         counts = np.bincount(places.ravel(), minlength=bins * len(paths)).reshape(-1, bins)
-        columns.append(counts[:, :-1] * np.sqrt(COUNTS / paths.shape[1] / 2))
-        return np.hstack(columns)
+        columns.append(counts[:, :-1] * np.sqrt(COUNTS / 2))
+        return np.hstack(columns) / np.sqrt(paths.shape[1])
 
     def uniform_paths(self) -> np.ndarray:
         """For each shared name, genes that take it where it is offered, and are open elsewhere."""

@@ -18,14 +18,18 @@ from raynas.supernet.choice import Choice
 Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation, outermost first
 
 
-def probe(network: nn.Module, shape: tuple[int, ...]) -> tuple[Counter[Scope], tuple[int, ...]]:
+def probe(
+    network: nn.Module,
+    shape: tuple[int, ...],
+    layout: torch.memory_format = torch.contiguous_format,
+) -> tuple[Counter[Scope], tuple[int, ...]]:
     """The MACs spent directly within each scope, and the shape of the output for one image."""
     visitor = _Visitor(network, shape)
     training = network.training
     try:
         visitor.intercept(network.eval())
         with torch.no_grad(), visitor.counter, visitor.within(()):
-            output = network(torch.zeros(1, *shape))
+            output = network(torch.zeros(1, *shape).to(memory_format=layout))
     finally:
         for module in visitor.intercepted:
             del module.forward

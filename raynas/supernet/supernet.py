@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from raynas.errors import RaynasError
 from raynas.space.diagram import UNREACHED
 from raynas.space.space import Path
 from raynas.supernet.cell import Cell, FixedCell
@@ -29,6 +30,7 @@ class Normalize(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.contiguous = False  # whether the network behind it needs torch's default layout
 
     def fit(self, pixels: np.ndarray) -> None:
         """From uint8 [images, height, width, channels]."""
@@ -37,7 +39,8 @@ class Normalize(nn.Module):
         self.std[:, 0, 0] = torch.tensor(values.std(0)).clamp(min=1 / 255)
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        images = (images - self.mean) / self.std
+        return images.clone(memory_format=torch.contiguous_format) if self.contiguous else images
 
 
 class Supernet(nn.Module):
@@ -56,6 +59,7 @@ class Supernet(nn.Module):
         _track_statistics(network)
         macs, self.output_shape = probe(network, shape)
         _track_statistics(network)  # again, for the edges that the probe built
+        self.normalize.contiguous = not _runs_channels_last(network, shape)
         found = Discovery(network)
         self.space = found.space(macs)
         self._choices, self._cells = found.choices, found.cells
@@ -107,6 +111,27 @@ class Supernet(nn.Module):
             diagram.fixed_cost.tolist(),
         ]
         return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
+
+
+def to_channels_last(network: nn.Module) -> None:
+    """The faster layout for convolutions, unless a `Normalize` in the network rules it out."""
+    if not any(isinstance(m, Normalize) and m.contiguous for m in network.modules()):
+        for module in network.modules():
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)
+
+
+def _runs_channels_last(network: nn.Module, shape: tuple[int, int, int]) -> bool:
+    """`Tensor.view` may refuse that layout, as in the common `x.view(len(x), -1)`."""
+    if all(type(m).__module__.startswith(("torch.", "raynas.")) for m in network.modules()):
+        return True
+    twin = copy.deepcopy(network)
+    to_channels_last(twin)
+    try:
+        probe(twin, shape, torch.channels_last)
+    except RaynasError:
+        return False
+    return True
 
 
 def _track_statistics(network: nn.Module) -> None:

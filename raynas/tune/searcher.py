@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path as File
 from typing import Any
 
@@ -113,9 +114,11 @@ class PDNASSearch(Searcher):
         self._check_metrics()
         while self._points_used < len(self._points):
             path, config = configs.locate(self._points[self._points_used])
-            earlier = [configs.locate(point)[1] for point in self._points[: self._points_used]]
+            earlier = (configs.locate(point)[1] for point in self._points[: self._points_used])
             self._points_used += 1
-            if not any(configs.equal(config, other) for other in earlier):
+            # Points that are close in a range share a path, so that alone is not a repeat.
+            known = chain([configs.config(path)], earlier) if path in search.asked else ()
+            if not any(configs.equal(config, other) for other in known):
                 search.asked[path] = None
                 self._running[trial_id] = path
                 return config
