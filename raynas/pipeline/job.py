@@ -29,12 +29,8 @@ class Job:
     def __init__(
         self, settings: Settings, dataset: Dataset, supernet: Supernet, display: Display
     ) -> None:
-        self.settings, self._dataset, self._supernet, self._display = (
-            settings,
-            dataset,
-            supernet,
-            display,
-        )
+        self.settings, self._dataset = settings, dataset
+        self._supernet, self._display = supernet, display
         self._train = dataset.split(TRAIN)
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)

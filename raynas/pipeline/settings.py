@@ -110,7 +110,7 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
             if isinstance(value, Mapping) and isinstance(values.get(section), Mapping):
                 value = {**values[section], **value}
             values[section] = value
-    if not values["data"]:
+    if isinstance(values["data"], Mapping) and "source" not in values["data"]:
         raise RaynasError(
             "no data was given: name a folder of class folders, a Parquet file or 'digits'"
         )

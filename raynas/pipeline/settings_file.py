@@ -39,6 +39,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         values = yaml.load(content, _Loader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         reason = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
+        reason = str(reason).replace(' in "<byte string>",', " at")
         raise RaynasError(f"cannot read settings from {file}: {reason}") from None
     if not isinstance(values, dict):
         raise RaynasError(f"{file} should hold settings as YAML, in lines such as `data: photos/`")
