@@ -125,6 +125,15 @@ def export(
     print(export_network(load(run, space), network, out))
 
 
+@app.command()
+def status(run: RunFolder) -> None:
+    """Say what a run is doing: its stage, workers, throughput and retries."""
+    from raynas.store.status import run_status
+
+    for name, value in run_status(run).items():
+        print(f"{name:<15} {value}")
+
+
 def _pairs(option: str, assignments: list[str] | None) -> dict[str, Any]:
     pairs: dict[str, Any] = {}
     for assignment in assignments or ():
@@ -143,9 +152,12 @@ def _resumable(run: str) -> Iterator[None]:
     except KeyboardInterrupt:
         from raynas.store.folder import Folder
 
-        saved = Folder(run).list("manifests")
+        folder = Folder(run)
+        saved = folder.list("manifests")
         advice = (
-            f"Continue with: raynas resume {shlex.quote(run)}" if saved else "No run was written."
+            f"Continue with: raynas resume {shlex.quote(folder.location)}"
+            if saved
+            else "No run was written."
         )
         print(f"Interrupted. {advice}", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -1,6 +1,8 @@
 """Whole searches through the Python interface, on real Ray."""
 
+import errno
 import json
+import os
 import shutil
 import zipfile
 from collections import Counter
@@ -9,9 +11,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch import nn
 from toys import SMALL, cells, chain, counted_cost, rows_of
 
 import raynas
+from raynas.cluster.pool import Pool
 from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST
 from raynas.engine.device import as_input
@@ -34,7 +38,7 @@ def work(monkeypatch):
         def __init__(self):
             self.trained, self.scored, self.stop_after = [], [], None
 
-    work, train, score = Work(), Workers.train, Workers.score
+    work, train, score = Work(), Workers.train, Pool.submit
 
     def spy_train(self, paths):
         work.trained += paths
@@ -47,7 +51,7 @@ def work(monkeypatch):
         return score(self, paths)
 
     monkeypatch.setattr(Workers, "train", spy_train)
-    monkeypatch.setattr(Workers, "score", spy_score)
+    monkeypatch.setattr(Pool, "submit", spy_score)
     return work
 
 
@@ -163,6 +167,39 @@ def test_limits_hold_in_every_stage_with_a_module_as_the_space(cluster, tmp_path
     torch.testing.assert_close(
         raynas.load(tmp_path, module).best.module().state_dict(), result.best.module().state_dict()
     )
+
+
+def test_asynchronous_search_spends_its_budget_across_a_resume(cluster, tmp_path, work):
+    work.stop_after = 10
+    settings = {"asynchronous": True, "evaluations": 40, "population": 10}
+    with pytest.raises(KeyboardInterrupt):
+        search(chain, tmp_path, method="spos", search=settings)
+    work.__init__()
+    architectures = raynas.resume(tmp_path, progress=False).evaluations["architecture"].to_pylist()
+    assert len(architectures) == len(set(architectures)) == 40 > len(work.scored)
+
+
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes(finished, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if len(list(tmp_path.glob("evaluations/*"))) > 1:
+            os.ftruncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        with pytest.raises(raynas.RaynasError, match=r"cannot write to .*No space left"):
+            search(chain, tmp_path)
+    assert rows_of(raynas.resume(tmp_path, progress=False)) == rows_of(finished)
+
+
+def test_a_space_that_kills_its_workers_ends_in_an_error(cluster, tmp_path, monkeypatch):
+    class Fatal(nn.Module):
+        def forward(self, x):
+            return os._exit(1) if self.training else x
+
+    monkeypatch.setattr("raynas.pipeline.job._MOST_LOSSES", 2)
+    with pytest.raises(raynas.RaynasError, match="lost 2 times in a row"):
+        search(chain(1, 10).append(Fatal()), tmp_path)
 
 
 def test_changed_images_are_refused(finished, tmp_path):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from toys import Tangle, Viewing, cells, chain, draw, layer, supernet_of
 
-from raynas import Choice
+from raynas import Choice, RaynasError
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.calibration import moments, path_statistics
 from raynas.engine.device import as_input
@@ -127,6 +127,23 @@ def test_each_shared_prefix_runs_once_if_it_fits(images, cache_mb, runs):
         supernet.network[depth].register_forward_hook(lambda *_, d=depth: calls.append(d))
     scorer_of(supernet, images, cache_mb=cache_mb).score(draw(supernet.space, 81))
     assert [calls.count(depth) / 2 for depth in range(4)] == runs  # calibration and one block
+
+
+def test_out_of_memory_shrinks_the_cache_and_changes_no_score(images):
+    supernet, failures = supernet_of(chain), []
+
+    def exhausted(*_):
+        if failures and failures.pop():
+            raise torch.OutOfMemoryError
+
+    supernet.network[-1].register_forward_hook(exhausted)
+    scorer, paths = scorer_of(supernet, images), draw(supernet.space, 10)
+    expected = scorer.score(paths)
+    failures += [True, False, False, True, False, False, False]
+    assert scorer.score(paths) == expected and not failures
+    failures += [True] * 20
+    with pytest.raises(RaynasError, match="one path does not fit"):
+        scorer.score(paths)
 
 
 @pytest.mark.parametrize("shape", [(6, 3, 5, 7), (8, 16, 4, 4), (4, 300, 2, 2), (9, 5)])

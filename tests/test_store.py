@@ -2,10 +2,22 @@ import json
 
 import numpy as np
 import pytest
+from processes import Command, wait_until
 
 from raynas import RaynasError
+from raynas.store import lease
 from raynas.store.folder import Folder
+from raynas.store.lease import Lease
 from raynas.store.run import Manifest, Run, put_arrays
+from raynas.store.status import run_status
+
+HOLD = """
+import sys, time
+from raynas.store.folder import Folder
+from raynas.store.lease import Lease
+with Lease(Folder(sys.argv[1]), {}):
+    time.sleep(60)
+"""
 
 
 @pytest.fixture
@@ -45,6 +57,38 @@ def test_a_checkpoint_goes_only_once_its_successor_is_committed(run, tmp_path):
     assert (tmp_path / old).exists()
     run.commit(checkpoint=new)
     assert (tmp_path / new).exists() and not (tmp_path / old).exists()
+
+
+@pytest.fixture
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.5)
+
+
+def test_a_live_lease_keeps_others_out_and_tells_the_status(run, tmp_path, quick_leases):
+    with Lease(run.folder, {"stage": "search"}):
+        with pytest.raises(RaynasError, match="being written by process"), Lease(run.folder, {}):
+            pass
+        status = run_status(tmp_path)
+        assert (status["state"].split()[0], status["stage"]) == ("running", "search")
+    assert run_status(tmp_path)["state"].startswith("stopped")
+    with Lease(run.folder, {}):
+        assert run_status(tmp_path)["drivers"] == "2"
+
+
+def test_a_lease_that_is_not_renewed_expires(run, quick_leases):
+    run.folder.create("leases/00000007.json", b'{"token": "ab", "host": "elsewhere"}')
+    with Lease(run.folder, {}):
+        assert lease.latest_lease(run.folder)[0] == 8
+
+
+def test_a_dead_holder_on_this_machine_is_known_at_once(run, tmp_path):
+    holder = Command(tmp_path, program=("-c", HOLD))
+    wait_until(lambda: run.folder.list("leases"))
+    assert not lease.has_ended(lease.latest_lease(run.folder)[1])
+    holder.kill()
+    holder.finish(-9)
+    assert lease.has_ended(lease.latest_lease(run.folder)[1])
 
 
 def test_a_second_writer_cannot_commit(run, tmp_path):

@@ -7,15 +7,15 @@ import pytest
 import ray
 import torch
 from torch import nn
-from toys import chain, draw, supernet_of
+from toys import chain, drain, draw, supernet_of
 
 from raynas import Choice, RaynasError
 from raynas.cluster.actors import ScoringJob
+from raynas.cluster.failures import fetch
 from raynas.cluster.layout import ClusterSettings, resolve
 from raynas.cluster.shipping import serialise
-from raynas.cluster.workers import Workers, fetch
+from raynas.cluster.workers import Blueprint, Workers
 from raynas.data.splits import TRAIN
-from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.engine.device import to_arrays
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -28,12 +28,10 @@ TRAINING = TrainingSettings(batch=33, precision="fp32")  # ranks get unequal sha
 def workers_of(supernet, digits, **cluster):
     scoring = ScoringSettings(calibration_images=50)
     job = ScoringJob(serialise(supernet), *scoring.images(digits, 0), scoring, "cpu", 1)
-    cluster = resolve(ClusterSettings(threads=1, **cluster), TRAINING.batch)
-    workers = Workers(
-        cluster, job, digits.split(TRAIN), TRAINING, supernet.space, DiscriminatorSettings(), 0
-    )
+    cluster = resolve(ClusterSettings(threads=1, **cluster), TRAINING.batch, can_grow=False)
+    workers = Workers(Blueprint(cluster, ray.put(job), ray.put(digits.split(TRAIN)), TRAINING, 0))
     try:
-        workers.start(0, to_arrays(supernet.state_dict()))
+        workers.start(0, to_arrays(supernet.state_dict()), print)
         yield workers, Scorer(supernet, job.calibration, job.validation, scoring, CPU)
     finally:
         workers.stop()
@@ -61,17 +59,16 @@ def test_two_ranks_match_one_and_leave_unsampled_weights_alone(cluster, digits):
             assert np.array_equal(first[name], before[name]) == (".options.1." in name)
 
 
-def test_evaluators_give_equal_scores_and_a_lost_one_loses_nothing(cluster, digits):
+def test_evaluators_give_the_scores_of_one_process(cluster, digits):
     supernet = supernet_of(chain)
     paths = sorted(draw(supernet.space, 81))
-    with workers_of(supernet, digits, trainers=1, evaluators=2) as (workers, scorer):
-        expected = list(zip(paths, scorer.score(paths), strict=True))
-        fetch(list(workers._starting))
-        chunks = list(workers.score(paths))
-        assert sorted(item for chunk in chunks for item in chunk.items()) == expected
-        assert len(workers._evaluators) == 2
-        ray.kill(workers._evaluators[0])
-        assert sorted(item for chunk in workers.score(paths) for item in chunk.items()) == expected
+    with workers_of(supernet, digits, trainers=1, evaluators=2, min_evaluators=2) as (
+        workers,
+        scorer,
+    ):
+        while workers.pool.ready < 3:
+            workers.pool.collect()
+        assert drain(workers.pool, paths) == list(zip(paths, scorer.score(paths), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -85,10 +82,21 @@ def test_evaluators_give_equal_scores_and_a_lost_one_loses_nothing(cluster, digi
 )
 def test_the_layout_follows_the_cluster(monkeypatch, nodes, given, expected):
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": n} for n in nodes])
-    layout = resolve(ClusterSettings(**given), batch=64)
+    layout = resolve(ClusterSettings(**given), batch=64, can_grow=False)
     assert (layout.device, layout.threads, layout.trainers, layout.capacity()) == expected
 
 
 def test_trainers_that_cannot_fit_are_refused(cluster):
-    with pytest.raises(RaynasError, match="a GPU each do not fit"):
-        resolve(ClusterSettings(device="cuda"), batch=64)
+    with pytest.raises(RaynasError, match="1 GPU each do not fit"):
+        resolve(ClusterSettings(device="cuda"), batch=64, can_grow=False)
+
+
+def test_a_range_of_trainers_and_packed_evaluators_follow_the_nodes(monkeypatch):
+    nodes = [{"Alive": True, "Resources": {"CPU": 8, "GPU": 2}} for _ in range(3)]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    settings = ClusterSettings(trainers=4, min_trainers=3, evaluators_per_gpu=3)
+    layout = resolve(settings, batch=64, can_grow=True)
+    assert (layout.ranks(), layout.most_evaluators(4)) == (4, 6)
+    assert layout.resources(3) == {"num_cpus": 1, "num_gpus": 0.3333}
+    nodes[0]["Alive"] = nodes[1]["Alive"] = False
+    assert (layout.capacity(), layout.ranks()) == (2, 3)

@@ -114,3 +114,12 @@ def counted_cost(module, image):
 def rows_of(result):
     """A run's evaluations, whatever order they arrived in."""
     return sorted(tuple(row.values()) for row in result.evaluations.to_pylist())
+
+
+def drain(pool, paths):
+    """Every (path, score) that a pool gives for these paths, sorted."""
+    pool.submit(paths)
+    scores = []
+    while len(scores) < len(paths):
+        scores += pool.collect().items()
+    return sorted(scores)

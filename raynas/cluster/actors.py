@@ -17,6 +17,7 @@ from raynas.discriminator.discriminator import Discriminator, DiscriminatorSetti
 from raynas.discriminator.labels import Labelling
 from raynas.engine.calibration import path_statistics
 from raynas.engine.device import Arrays, Precision, as_input, dedicate_process, to_arrays
+from raynas.engine.exchange import peers_may_be_lost
 from raynas.engine.metrics import Score
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -91,8 +92,9 @@ class SupernetActor(EvaluationActor):
             loopback = socket.if_indextoname(1)
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         backend = "nccl" if self._device.type == "cuda" else "gloo"
-        store = distributed.TCPStore(*meeting)
-        distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+        with peers_may_be_lost():
+            store = distributed.TCPStore(*meeting)
+            distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
         self._trainer.group = distributed.group.WORLD
 
     def load(self, step: int, state: Arrays) -> None:

@@ -1,11 +1,11 @@
 """How many actors a run gets, and on what."""
 
 import math
-from typing import Literal
+from typing import Literal, Self
 
 import ray
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from raynas.errors import RaynasError
 from raynas.schema import Section
@@ -16,53 +16,87 @@ _LEAST_IMAGES = 16  # in one trainer's share of a batch; batch norm needs them
 
 class ClusterSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cpu`, `cuda`, or `auto` for the GPUs if there are any."""
+    """`cpu`, `cuda`, or `auto` for the GPUs if there are any at the start."""
     threads: PositiveInt | None = None
     """The CPU cores of each actor. Default: 1 beside a GPU, else an even share of at most 8."""
     trainers: PositiveInt | None = None
     """Supernet actors, which train together and score. Default: one a GPU or share of cores."""
+    min_trainers: PositiveInt | None = None
+    """Makes `trainers` a maximum: training goes on with as few as this while nodes are missing."""
     evaluators: NonNegativeInt | None = None
-    """Actors that only score. Default: as many as fit beside the trainers."""
+    """The most actors that only score; the autoscaler is asked for them. Default: all that fit."""
+    min_evaluators: NonNegativeInt = 0
+    """The evaluators that are kept even when there is nothing to score."""
+    evaluators_per_gpu: PositiveInt = 1
+    """The evaluators that share one GPU."""
+    idle_seconds: NonNegativeFloat = 60
+    """The time without scoring after which evaluators are let go, so that their nodes can go."""
 
-    def resources(self) -> dict[str, int]:
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        for name in ("trainers", "evaluators"):
+            fewest, most = getattr(self, f"min_{name}"), getattr(self, name)
+            if None not in (fewest, most) and fewest > most:
+                raise ValueError(f"min_{name}={fewest} is above {name}={most}")
+        return self
+
+    def resources(self, sharing: int = 1) -> dict[str, float]:
+        """Of an actor that shares its GPU with so many."""
         assert self.threads
-        return {"num_cpus": self.threads, "num_gpus": int(self.device == "cuda")}
+        gpus = math.floor(1e4 / sharing) / 1e4  # Ray counts in ten-thousandths
+        return {"num_cpus": self.threads, "num_gpus": gpus if self.device == "cuda" else 0}
 
-    def capacity(self) -> int:
+    def slot(self) -> str:
+        return f"{self.threads} CPU" + (" and 1 GPU" if self.device == "cuda" else "")
+
+    def capacity(self, sharing: int = 1) -> int:
         """The actors that the cluster's nodes can hold."""
         assert self.threads
-        slots = [
+        on_gpus = self.device == "cuda"
+        slots = (
             min(
                 node.get("CPU", 0) // self.threads,
-                node.get("GPU", 0) if self.device == "cuda" else math.inf,
+                node.get("GPU", 0) * sharing if on_gpus else math.inf,
             )
             for node in _nodes()
-        ]
+        )
         return int(sum(slots))
 
+    def ranks(self) -> int:
+        """The trainers to run with now."""
+        assert self.trainers
+        return max(min(self.capacity(), self.trainers), self.min_trainers or self.trainers)
 
-def resolve(settings: ClusterSettings, batch: int) -> ClusterSettings:
+    def most_evaluators(self, ranks: int) -> int:
+        if self.evaluators is not None:
+            return self.evaluators
+        sharing = self.evaluators_per_gpu if self.device == "cuda" else 1
+        return min((self.capacity() - ranks) * sharing, self.capacity(sharing) - ranks)
+
+
+def resolve(settings: ClusterSettings, batch: int, *, can_grow: bool) -> ClusterSettings:
     """Fill in everything that a result depends on. The number of evaluators stays open."""
-    device = settings.device
+    device, nodes = settings.device, _nodes()
     if device == "auto":
         # Ray counts this machine's GPUs even where torch cannot use them.
-        usable = len(_nodes()) > 1 or torch.cuda.is_available()
-        device = "cuda" if usable and any(node.get("GPU") for node in _nodes()) else "cpu"
-    cores = max(int(node.get("CPU", 0)) for node in _nodes())
-    wanted = math.ceil(((settings.trainers or 1) + (settings.evaluators or 0)) / len(_nodes()))
-    share = 1 if device == "cuda" else cores // max(math.ceil(cores / _MOST_THREADS), wanted)
+        usable = len(nodes) > 1 or torch.cuda.is_available()
+        device = "cuda" if usable and any(node.get("GPU") for node in nodes) else "cpu"
+    cores = max(int(node.get("CPU", 0)) for node in nodes)
+    fewest = settings.min_trainers or settings.trainers or 1
+    per_node = math.ceil((fewest + (settings.evaluators or 0)) / len(nodes))
+    share = 1 if device == "cuda" else cores // max(math.ceil(cores / _MOST_THREADS), per_node)
     settings = settings.model_copy(
         update={"device": device, "threads": settings.threads or max(share, 1)}
     )
 
-    spare = settings.capacity() - (settings.evaluators or 0)
-    trainers = settings.trainers or max(min(spare, batch // _LEAST_IMAGES), 1)
-    if trainers > settings.capacity():
-        each = f"{settings.threads} cores" + (" and a GPU" if device == "cuda" else "")
+    room = settings.capacity()
+    if room < fewest and not can_grow:
         raise RaynasError(
-            f"cluster.trainers={trainers} with {each} each do not fit: there is room for "
-            f"{settings.capacity()}; change cluster.trainers, cluster.threads or cluster.device"
+            f"{fewest} trainers with {settings.slot()} each do not fit: there is room for {room}; "
+            "change cluster.trainers, cluster.threads or cluster.device"
         )
+    spare = room - (settings.min_evaluators if can_grow else settings.evaluators or 0)
+    trainers = settings.trainers or max(min(spare, batch // _LEAST_IMAGES), fewest)
     if batch < 2 * trainers:
         raise RaynasError(
             f"a batch of {batch} leaves cluster.trainers={trainers} under 2 images each"

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -19,31 +19,37 @@ _PRIVATE = {
 
 
 @contextmanager
-def connect(address: str | None = None, **options: Any) -> Iterator[None]:
+def connect(address: str | None = None, **options: Any) -> Iterator[bool]:
     """Within the block Ray is connected: as it was, to `address`, or to a private instance.
 
-    `options` go to `ray.init`. What the block started is stopped at its end.
+    It yields whether Ray is private, and so cannot grow. `options` go to `ray.init`. What the block
+    started is stopped at its end.
     """
     if ray.is_initialized():
         if address is not None:
             raise RaynasError(f"Ray is already connected; drop address={address!r} or shut it down")
-        yield
+        yield False
         return
     options = {"logging_level": logging.ERROR, **options}
     try:
-        if address in (None, "local"):
-            _start_embedded(options)
+        if address is None or address == "local":
+            with privately():
+                ray.init("local", include_dashboard=False, **options)
         else:
             try:
-                ray.init(address, **options)
+                # Ray would put the host's address in place of a loopback one.
+                with privately() if address.startswith(("127.", "localhost:")) else nullcontext():
+                    ray.init(address, **options)
             except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise RaynasError(f"cannot join a Ray cluster at {address!r}: {error}") from None
-        yield
+        yield address in (None, "local")
     finally:
         ray.shutdown()
 
 
-def _start_embedded(options: dict[str, Any]) -> None:
+@contextmanager
+def privately() -> Iterator[None]:
+    """Ray processes that start within the block stay on loopback and contact nothing."""
     with (
         mock.patch.dict(os.environ, _PRIVATE),
         # Ray read that variable when it was imported, which a user's script may have done first.
@@ -51,4 +57,4 @@ def _start_embedded(options: dict[str, Any]) -> None:
         # Even with include_dashboard=False this starts a process that queries cloud metadata.
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init("local", include_dashboard=False, **options)
+        yield

@@ -1,98 +1,95 @@
-"""The driver's side of the actors: starting them, and dealing out training and scoring."""
+"""One set of a run's actors, from their start until one that is needed is lost."""
 
-import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.autoscaler.sdk import request_resources
 
 from raynas.cluster.actors import (
-    DiscriminatorActor,
     EvaluationActor,
     ScoringJob,
     Snapshot,
     SupernetActor,
 )
+from raynas.cluster.failures import Regroup, fetch, fetch_all
 from raynas.cluster.layout import ClusterSettings
+from raynas.cluster.pool import Pool
 from raynas.data.dataset import Images
-from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.engine.device import Arrays
-from raynas.engine.metrics import Score
 from raynas.engine.trainer import TrainingSettings, weights_of
-from raynas.errors import RaynasError
-from raynas.space.space import Path, Space
+from raynas.space.space import Path
 
-_LARGEST_CHUNK = 64  # paths: more would share more prefixes, and report progress less often
+_PATIENCE_SECONDS = 15  # for trainers to start, before the user is told what they wait for
 
 
-def fetch(references: Any) -> Any:
-    """`ray.get`, with a worker's failure as one short error."""
-    try:
-        return ray.get(references)
-    except RayTaskError as error:
-        if isinstance(error.cause, RaynasError):
-            raise error.cause from None
-        raise RaynasError(f"a worker failed with {error.cause!r}") from error
-    except RayError as error:
-        raise RaynasError(f"a worker was lost: {str(error).strip().splitlines()[-1]}") from error
+@dataclass(frozen=True)
+class Blueprint:
+    """What the actors are made from. The driver owns the objects, so they outlive any worker."""
+
+    cluster: ClusterSettings
+    job: "ray.ObjectRef[ScoringJob]"
+    images: "ray.ObjectRef[Images]"
+    training: TrainingSettings
+    seed: int
 
 
 class Workers:
-    def __init__(
-        self,
-        cluster: ClusterSettings,
-        job: ScoringJob,
-        images: Images,
-        training: TrainingSettings,
-        space: Space,
-        discriminator: DiscriminatorSettings,
-        seed: int,
-    ) -> None:
-        assert cluster.trainers
-        shared_job, shared_images = ray.put(job), ray.put(images)
+    def __init__(self, plan: Blueprint) -> None:
+        self._plan, self._cluster = plan, plan.cluster
+        trainer = ray.remote(SupernetActor).options(**plan.cluster.resources())
         self.trainers: list[Any] = [
-            ray.remote(SupernetActor)
-            .options(**cluster.resources())
-            .remote(shared_job, shared_images, training, seed)
-            for _ in range(cluster.trainers)
+            trainer.remote(plan.job, plan.images, plan.training, plan.seed)
+            for _ in range(plan.cluster.ranks())
         ]
-        self.discriminator: Any = (
-            ray.remote(DiscriminatorActor).options(num_cpus=0).remote(space, discriminator, seed)
-        )
-        self._cluster, self._job = cluster, shared_job
-        self._evaluators: list[ActorHandle] = []
-        self._starting: dict[ray.ObjectRef, ActorHandle] = {}
+        self.pool = Pool([], self._evaluator, 0, lambda: 0, 0)  # until the trainers are up
+        self._ask_for_nodes(plan.cluster.trainers or 0)
 
-    def start(self, step: int, state: Arrays) -> None:
-        """Wait for the trainers, and only then ask for evaluators, which could take their place."""
-        shared = ray.put(state)
-        fetch([trainer.load.remote(step, shared) for trainer in self.trainers])
+    def start(self, step: int, state: Arrays, waiting: Callable[[str], None]) -> None:
+        """Wait for the trainers, and only then allow evaluators, which could take their place."""
+        cluster, shared, began = self._cluster, ray.put(state), time.monotonic()
+        loading = [trainer.load.remote(step, shared) for trainer in self.trainers]
+        while loading:
+            done, loading = ray.wait(loading, num_returns=len(loading), timeout=1)
+            fetch(done)
+            if loading and cluster.ranks() < len(self.trainers):
+                raise Regroup("the cluster has shrunk")
+            if loading and (
+                cluster.capacity() < len(self.trainers)
+                or time.monotonic() - began > _PATIENCE_SECONDS
+            ):
+                waiting(
+                    f"{len(loading)} of {len(self.trainers)} trainers, each with {cluster.slot()}"
+                )
         if (ranks := len(self.trainers)) > 1:
             meeting = fetch(self.trainers[0].host_group.remote())
-            fetch([t.join_group.remote(meeting, i, ranks) for i, t in enumerate(self.trainers)])
+            fetch_all([t.join_group.remote(meeting, i, ranks) for i, t in enumerate(self.trainers)])
+        self.pool = Pool(
+            self.trainers,
+            self._evaluator,
+            cluster.min_evaluators,
+            lambda: cluster.most_evaluators(ranks),
+            cluster.idle_seconds,
+        )
         self._publish(step, state)
-        wanted = self._cluster.evaluators
-        for _ in range(self._cluster.capacity() - ranks if wanted is None else wanted):
-            actor: Any = (
-                ray.remote(EvaluationActor).options(**self._cluster.resources()).remote(self._job)
-            )
-            self._starting[actor.ready.remote()] = actor
 
     def stop(self) -> None:
-        for actor in (
-            *self.trainers,
-            self.discriminator,
-            *self._evaluators,
-            *self._starting.values(),
-        ):
+        self.pool.stop()
+        for actor in self.trainers:
             ray.kill(actor)
+        self._ask_for_nodes(0)
 
-    def train(self, paths: Sequence[Path]) -> float:
-        losses = fetch([trainer.train.remote(paths) for trainer in self.trainers])
-        return sum(losses) / len(losses)
+    def could_grow(self) -> bool:
+        """Whether there is now room for more of a range of trainers."""
+        return len(self.trainers) != self._cluster.trainers and self._cluster.ranks() > len(
+            self.trainers
+        )
+
+    def train(self, paths: Sequence[Path]) -> None:
+        fetch_all([trainer.train.remote(paths) for trainer in self.trainers])
+        self.pool.release_idle()
 
     def snapshot(self) -> tuple[int, Arrays]:
         """The trainers' step and state. Paths are scored with these weights from now on."""
@@ -100,34 +97,16 @@ class Workers:
         self._publish(step, state)
         return step, state
 
-    def score(self, paths: Sequence[Path]) -> Iterator[dict[Path, Score]]:
-        """Scores as they arrive. Evaluators join once up; a lost one's paths are redealt."""
-        queue = deque(paths)
-        idle = [*self.trainers, *self._evaluators]
-        busy: dict[ray.ObjectRef, tuple[ActorHandle, list[Path]]] = {}
-        while queue or busy:
-            # Neighbours in the queue share prefixes. Shorter chunks at its end even the load.
-            actors = len(idle) + len(busy)
-            size = min(math.ceil(len(queue) / (2 * actors - 1)), _LARGEST_CHUNK)
-            while queue and idle:
-                actor, chunk = idle.pop(), [queue.popleft() for _ in range(min(size, len(queue)))]
-                busy[actor.score.remote(self._snapshot, chunk)] = actor, chunk
-            [done], _ = ray.wait([*busy, *self._starting])
-            if done in self._starting:
-                self._evaluators.append(self._starting[done])
-            actor, chunk = busy.pop(done) if done in busy else (self._starting.pop(done), [])
-            try:
-                scores = fetch(done)
-            except RaynasError as error:
-                if actor in self.trainers or not isinstance(error.__cause__, RayActorError):
-                    raise
-                self._evaluators.remove(actor)
-                queue.extend(chunk)
-            else:
-                idle.append(actor)
-                if chunk:
-                    yield dict(zip(chunk, scores, strict=True))
-
     def _publish(self, step: int, state: Arrays) -> None:
-        # Put by the driver, so that the weights outlive any worker.
-        self._snapshot = Snapshot(step, ray.put(weights_of(state)))
+        self.pool.use(Snapshot(step, ray.put(weights_of(state))))
+
+    def _evaluator(self) -> Any:
+        resources = self._cluster.resources(self._cluster.evaluators_per_gpu)
+        return ray.remote(EvaluationActor).options(**resources).remote(self._plan.job)
+
+    def _ask_for_nodes(self, trainers: int) -> None:
+        """Those of a range that found no room have no pending actor to ask for them."""
+        if len(self.trainers) != self._cluster.trainers:
+            shape = self._cluster.resources()
+            bundle = {"CPU": shape["num_cpus"], "GPU": shape["num_gpus"]}
+            request_resources(bundles=[{k: int(n) for k, n in bundle.items() if n}] * trainers)

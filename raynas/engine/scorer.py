@@ -25,6 +25,7 @@ from raynas.engine.device import (
 )
 from raynas.engine.kernels import fast_kernels
 from raynas.engine.metrics import Metric, Score, classification
+from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.space import Path
@@ -81,7 +82,7 @@ class Scorer:
     ) -> None:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         to_channels_last(self.supernet.to(device))
-        self._settings, self._device, self._metric = settings, device, metric
+        self._cache_mb, self._device, self._metric = settings.cache_mb, device, metric
         self.precision = choose_precision(settings.precision, supernet, device, training=False)
         self._stages, self._choices = _split_into_stages(self.supernet)
         self._calibration = Calibration(nn.ModuleList(self._stages))
@@ -96,8 +97,21 @@ class Scorer:
         self.supernet.load_state_dict(to_tensors(weights))
 
     def score(self, paths: Sequence[Path]) -> list[Score]:
-        scores = {function: self._metric(x, self._labels) for function, x in self._run_all(paths)}
-        return [scores[self.supernet.space.function(path)] for path in paths]
+        """When memory runs out, the cache shrinks. The images never do: scores depend on them."""
+        functions = [self.supernet.space.function(path) for path in paths]
+        scores: dict[Path, Score] = {}
+        while left := [p for p, f in zip(paths, functions, strict=True) if f not in scores]:
+            try:
+                for function, outputs in self._run_all(left):
+                    scores[function] = self._metric(outputs, self._labels)
+            except torch.OutOfMemoryError:
+                if not self._cache_mb:
+                    raise RaynasError(
+                        "one path does not fit in memory; start again with a smaller "
+                        "scoring.calibration_images, scoring.block or cluster.evaluators_per_gpu"
+                    ) from None
+                self._cache_mb //= 4
+        return [scores[function] for function in functions]
 
     def outputs(self, path: Path) -> Tensor:
         """The path's outputs on the validation images. `self.supernet` keeps its statistics."""
@@ -123,7 +137,7 @@ class Scorer:
         """Finish the selected path from the top of the stack, and push its forks that fit."""
         start = stack[-1] if stack else None
         kept: dict[int, _Prefix] = {}
-        room = self._settings.cache_mb * 2**20 - sum(prefix.size for prefix in stack)
+        room = self._cache_mb * 2**20 - sum(prefix.size for prefix in stack)
         scale = sum(map(len, self._pixels)) / len(self._pixels[0])
 
         def forward(batch: int) -> Tensor:

@@ -19,6 +19,7 @@ from raynas.engine.device import (
     to_arrays,
     to_tensors,
 )
+from raynas.engine.exchange import summed_over_ranks
 from raynas.engine.kernels import fast_kernels
 from raynas.errors import RaynasError
 from raynas.schema import Section
@@ -145,12 +146,7 @@ class Trainer:
         used = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
         gradients = list(used.values())
         if self.group:
-            flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-            distributed.all_reduce(flat, group=self.group)
-            for gradient, total in zip(
-                gradients, flat.split([g.numel() for g in gradients]), strict=True
-            ):
-                gradient.copy_(total.view_as(gradient))
+            gradients = summed_over_ranks(gradients, self.group)
         sgd(
             [self._parameters[name] for name in used],
             gradients,

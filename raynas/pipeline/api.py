@@ -12,6 +12,7 @@ from raynas.pipeline.result import Result, rebuild_supernet, reload_dataset
 from raynas.pipeline.settings import Settings, parse_settings
 from raynas.pipeline.spaces import SpaceLike, build_supernet, import_path
 from raynas.store.folder import Folder
+from raynas.store.lease import Lease
 from raynas.store.run import Run
 
 Location = str | os.PathLike[str]
@@ -60,10 +61,11 @@ def start(
     supernet = build_supernet(
         space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
     )
-    job = Job(settings, dataset, supernet, Display(progress))
-    with job.workers(address) as workers:
-        run = job.create_run(Folder(out))
-        job.complete(run, workers)
+    display, folder = Display(progress), Folder(out)
+    job = Job(settings, dataset, supernet, display)
+    with job.connected(address), Lease(folder, display.status):
+        run = job.create_run(folder)
+        job.complete(run)
     return Result(run, space)
 
 
@@ -88,10 +90,13 @@ def resume(
         moved = {"data": data} if data else {}
         settings = parse_settings(opened.manifest.settings, {"cluster": cluster or {}, **moved})
         supernet = rebuild_supernet(opened, settings, space)
-        job = Job(settings, reload_dataset(opened, settings), supernet, Display(progress))
-        with job.workers(address) as workers:
-            opened.commit(settings=job.settings.model_dump(mode="json"))
-            job.complete(opened, workers)
+        display = Display(progress)
+        job = Job(settings, reload_dataset(opened, settings), supernet, display)
+        with Lease(opened.folder, display.status):
+            opened = Run.open(run)  # its last owner may have committed since
+            opened.commit()  # and from here on cannot
+            with job.connected(address):
+                job.complete(opened)
     return Result(opened, space)
 
 

@@ -1,16 +1,19 @@
 """What a user watches: progress bars with the time remaining, and the front as a table."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from raynas.cluster.pool import Pool
 from raynas.space.limits import format_quantity
 
 if TYPE_CHECKING:
     from raynas.pipeline.result import Network
+
+TRAINING, SCORING = "Training steps", "Paths scored"
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
@@ -30,6 +33,31 @@ class Display(Progress):
             speed_estimate_period=600,  # long enough to span turns of training and scoring
             redirect_stdout=False,
         )
+        self.status: dict[str, Any] = {"stage": "starting"}  # for `raynas status`
+        self._bars = {work: self.add_task(work, total=None) for work in (TRAINING, SCORING)}
+        self._restarts = 0
+
+    def reach(self, work: str, completed: int, total: int) -> None:
+        self.update(self._bars[work], completed=completed, total=total)
+
+    def worked(self, work: str, amount: int, trainers: int, pool: Pool) -> None:
+        self.advance(self._bars[work], amount)
+        task, starting = self.tasks[self._bars[work]], pool.width - pool.ready
+        self.status |= {
+            work.lower(): f"{task.completed:.0f} of {task.total}, {task.speed or 0:.3g} a second",
+            "workers": f"{trainers} training, {pool.ready} able to score, {starting} asked for",
+            "retries": f"{self._restarts} restarts, and {pool.retries} chunks redealt since",
+        }
+
+    def waiting(self, what: str) -> None:
+        if self.status["stage"] != (stage := f"waiting for {what}"):
+            self.status["stage"] = stage
+            self.say(f"Waiting for {what}")
+
+    def regrouping(self, step: int, cause: str) -> None:
+        self._restarts += 1
+        self.status["stage"] = "starting"
+        self.say(f"Starting the workers anew from step {step}: {cause}")
 
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)

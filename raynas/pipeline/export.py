@@ -40,5 +40,5 @@ def export_network(result: Result, index: int = 0, out: Path | None = None) -> s
     torch.export.save(program, archive, extra_files={"raynas.json": json.dumps(about)})
     folder = Folder(out.parent) if out else result.run.folder
     name = out.name if out else f"exports/network-{index}.pt2"
-    folder.write(name, archive.getvalue(), replace=out is None)
+    (folder.create if out else folder.write)(name, archive.getvalue())
     return f"{folder.location.rstrip('/')}/{name}"

@@ -52,9 +52,12 @@ class Record:
     """The scores by step and path."""
 
     def __init__(self, run: Run, space: Space) -> None:
-        self._run, self._space = run, space
+        self.run, self.space = run, space
         self.scores = read_scores(run, space)
         self._unsaved: list[tuple[int, Path, Score]] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self.scores.values()))
 
     def add(self, step: int, scores: dict[Path, Score]) -> None:
         self.scores[step] |= scores
@@ -65,9 +68,9 @@ class Record:
         unsaved, self._unsaved = self._unsaved, []
         if unsaved:
             steps, paths, scores = zip(*unsaved, strict=True)
-            architectures = [json.dumps(self._space.architecture(path)) for path in paths]
-            columns = [architectures, *np.array(scores).T, *self._space.costs(paths).T, steps]
-            name = put_table(self._run.folder, "evaluations", pa.table(columns, schema=SCHEMA))
-            changes["evaluations"] = [*self._run.manifest.evaluations, name]
+            architectures = [json.dumps(self.space.architecture(path)) for path in paths]
+            columns = [architectures, *np.array(scores).T, *self.space.costs(paths).T, steps]
+            name = put_table(self.run.folder, "evaluations", pa.table(columns, schema=SCHEMA))
+            changes["evaluations"] = [*self.run.manifest.evaluations, name]
         if changes:
-            self._run.commit(**changes)
+            self.run.commit(**changes)

@@ -49,6 +49,8 @@ class SearchSettings(Section):
     """The distinct paths to score on the trained supernet."""
     population: int = Field(default=50, ge=2)
     """The paths in one generation."""
+    asynchronous: bool = False
+    """Breed as each score arrives. It keeps a large pool busy, but the result is not repeatable."""
 
 
 class Settings(Section):

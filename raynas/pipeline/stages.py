@@ -2,27 +2,27 @@
 
 import json
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from raynas.cluster.workers import Workers, fetch
+from raynas.cluster.failures import Regroup, fetch
+from raynas.cluster.remote_discriminator import RemoteDiscriminator
+from raynas.cluster.workers import Workers
 from raynas.data.dataset import Images
-from raynas.engine.metrics import Score
 from raynas.errors import RaynasError
-from raynas.pipeline.display import Display
-from raynas.pipeline.record import Record, front_of, minimised, read_evaluations
+from raynas.pipeline.display import SCORING, TRAINING, Display
+from raynas.pipeline.record import Record, front_of, read_evaluations
 from raynas.pipeline.result import statistics_prefix
+from raynas.pipeline.scoring import Scoring
 from raynas.pipeline.settings import Settings
-from raynas.searchers.nsga2 import NSGA2Search
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import COSTS, Path, as_paths
-from raynas.store.run import Run, parquet_bytes, put_arrays
+from raynas.space.space import as_paths
+from raynas.store.run import parquet_bytes, put_arrays
 
 _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl-C waits for
 
@@ -49,40 +49,38 @@ class Pipeline:
 
     def __init__(
         self,
-        run: Run,
+        record: Record,
         settings: Settings,
         bounds: list[int],
         feasible: Feasible,
         workers: Workers,
+        discriminator: RemoteDiscriminator,
         display: Display,
     ) -> None:
-        self.run, self.settings, self.bounds = run, settings, bounds
+        self.record, self.run, self.settings, self.bounds = record, record.run, settings, bounds
         self.feasible, self.space = feasible, feasible.space
-        self.workers, self.display = workers, display
-        self.record = Record(run, self.space)
-        self.step = run.manifest.step
+        self.workers, self.discriminator, self.display = workers, discriminator, display
+        self.step = self.run.manifest.step
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
-        for step, scores in self.record.scores.items():
-            workers.discriminator.collect.remote(step, scores)
         labelling = (len(bounds) - 2) * min(settings.shrinking.paths, self.space.size)
-        self._training_bar = display.add_task(
-            "Training steps", total=bounds[-1], completed=self.step
-        )
-        self._scoring_bar = display.add_task(
-            "Paths scored",
-            total=labelling + min(settings.search.evaluations, self.space.size),
-            completed=sum(map(len, self.record.scores.values())),
+        display.reach(TRAINING, self.step, bounds[-1])
+        display.reach(
+            SCORING, len(record), labelling + min(settings.search.evaluations, self.space.size)
         )
 
     def complete(self, test: Images) -> None:
         shrunk = Shrunk()
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
+            self.display.status["stage"] = (
+                f"shrinking {stage} of {len(self.bounds) - 2}" if stage else "warm-up"
+            )
             if stage:  # the first is the uniform warm-up
                 self.label(start, shrunk)
                 shrunk = self.fit_discriminator(start)
             self.train(start, end, shrunk)
-        self.search(shrunk)
+        self.display.status["stage"] = "search"
+        self.scoring().search(self.feasible, shrunk, self.settings)
         self.finish(test)
 
     def label(self, step: int, shrunk: Shrunk) -> None:
@@ -92,7 +90,8 @@ class Pipeline:
                 self.feasible, stream(self.settings.seed, "labels", step), shrunk
             )
             accuracy = [
-                s.accuracy for s in self.evaluate(sampler.ask(self.settings.shrinking.paths))
+                s.accuracy
+                for s in self.scoring().evaluate(sampler.ask(self.settings.shrinking.paths))
             ]
             self.display.say(
                 f"Step {step}: {len(accuracy)} paths score {min(accuracy):.1%} to "
@@ -101,11 +100,8 @@ class Pipeline:
 
     def fit_discriminator(self, step: int) -> Shrunk:
         """Algorithm 1, lines 10 and 11."""
-        actor = self.workers.discriminator
-        fetch(actor.fit.remote(step, self.settings.labelling))
-        return Shrunk(
-            lambda paths: fetch(actor.scores.remote(paths)), self.settings.shrinking.epsilon
-        )
+        self.discriminator.fit(step, self.settings.labelling)
+        return Shrunk(self.discriminator.scores, self.settings.shrinking.epsilon)
 
     def train(self, start: int, end: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 1 and 12."""
@@ -119,35 +115,16 @@ class Pipeline:
             self.workers.train(chunk)
             self._steps_per_call = int(len(chunk) * _CALL_SECONDS / (time.monotonic() - began)) + 1
             self.step += len(chunk)
-            self.display.advance(self._training_bar, len(chunk))
-            if self.step == end or self._save_is_due():
+            self._progress(TRAINING, len(chunk))
+            if self.workers.could_grow():
                 self.save()
-
-    def search(self, shrunk: Shrunk) -> None:
-        """Eq. 12."""
-        settings, objectives = self.settings.search, self.settings.objectives
-        rng = stream(self.settings.seed, "search")
-        searcher = RandomSearch(self.feasible, rng, shrunk)
-        if settings.algorithm == "nsga2":
-            searcher = NSGA2Search(
-                self.feasible,
-                rng,
-                shrunk,
-                objectives=len(objectives),
-                population=settings.population,
-            )
-        while paths := searcher.ask(
-            min(settings.population, settings.evaluations - len(searcher.asked))
-        ):
-            columns = dict(zip(COSTS, self.space.costs(paths).T, strict=True))
-            columns["accuracy"] = [score.accuracy for score in self.evaluate(paths)]
-            searcher.tell(paths, minimised(columns, objectives))
-        scored = sum(map(len, self.record.scores.values()))  # limits may have left fewer to score
-        self.display.update(self._scoring_bar, total=scored, completed=scored)
+                raise Regroup("there is room for more trainers")
+        self.save()
 
     def finish(self, test: Images) -> None:
         """Store the front with its networks' statistics. Only then are the test images used."""
         self.save()
+        self.display.reach(SCORING, len(self.record), len(self.record))  # limits may leave fewer
         front = front_of(read_evaluations(self.run), self.step, self.settings.objectives)
         architectures = [json.loads(text) for text in front["architecture"].to_pylist()]
         trainer = self.workers.trainers[0]
@@ -157,24 +134,14 @@ class Pipeline:
             statistics |= {statistics_prefix(architecture) + name: x for name, x in arrays.items()}
         best = self.space.path(architectures[0])
         tested = fetch(trainer.test.remote(best, test)).accuracy if len(test) else None
-        self.run.folder.write("front.parquet", parquet_bytes(front), replace=True)
+        self.run.folder.write("front.parquet", parquet_bytes(front))
         self.run.commit(
             statistics=put_arrays(self.run.folder, "statistics", statistics), test_accuracy=tested
         )
 
-    def evaluate(self, paths: Sequence[Path]) -> list[Score]:
-        """Scores with the current weights. Of paths that compute the same, one is paid for."""
-        known = self.record.scores[self.step]
-        paid = {self.space.function(path): score for path, score in known.items()}
-        twins = defaultdict(list)
-        for path in sorted(set(paths) - set(known)):
-            twins[self.space.function(path)].append(path)
-        self._note({p: paid[function] for function in twins.keys() & paid for p in twins[function]})
-        for scores in self.workers.score([twins[f][0] for f in twins if f not in paid]):
-            self._note(
-                {p: s for path, s in scores.items() for p in twins[self.space.function(path)]}
-            )
-        return [known[path] for path in paths]
+    def scoring(self) -> Scoring:
+        progress = partial(self._progress, SCORING)
+        return Scoring(self.step, self.record, self.workers.pool, self.discriminator, progress)
 
     def save(self) -> None:
         """Commit the new scores and, if training has moved on, a checkpoint."""
@@ -188,12 +155,7 @@ class Pipeline:
         self.record.commit(**changes)
         self._saved_at = time.monotonic()
 
-    def _note(self, scores: dict[Path, Score]) -> None:
-        self.record.add(self.step, scores)
-        self.workers.discriminator.collect.remote(self.step, scores)
-        self.display.advance(self._scoring_bar, len(scores))
-        if self._save_is_due():
+    def _progress(self, work: str, amount: int) -> None:
+        self.display.worked(work, amount, len(self.workers.trainers), self.workers.pool)
+        if time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds:
             self.save()
-
-    def _save_is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds

@@ -45,12 +45,12 @@ class Run:
         folder = Folder(location)
         if folder.list("manifests"):
             raise RaynasError(
-                f"{location} holds another run; choose a new folder, or continue that run with "
-                "`raynas resume`"
+                f"{folder.location} holds another run; choose a new folder, or continue that "
+                "run with `raynas resume`"
             )
-        uncommitted = {"splits", "checkpoints"}  # what a start that was cut short leaves
+        uncommitted = {"leases", "splits", "checkpoints"}  # what a start that was cut short leaves
         if [name for name in set(folder.list()) - uncommitted if not name.startswith(".")]:
-            raise RaynasError(f"{location} is not empty; choose a new folder for the run")
+            raise RaynasError(f"{folder.location} is not empty; choose a new folder for the run")
 
     @classmethod
     def create(cls, folder: Folder, manifest: Manifest) -> Self:
@@ -69,20 +69,20 @@ class Run:
                 continue  # its writer died, so it commits nothing
             if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
                 raise RaynasError(
-                    f"{location} has run format {content['format']}, and this raynas reads "
+                    f"{folder.location} has run format {content['format']}, and this raynas reads "
                     f"format {FORMAT}; upgrade raynas"
                 )
             try:
                 return cls(folder, Manifest.model_validate(content), int(names[-1][:8]))
             except ValidationError:
-                raise RaynasError(f"manifests/{name} in {location} is damaged") from None
-        raise RaynasError(f"there is no run in {location}")
+                raise RaynasError(f"manifests/{name} in {folder.location} is damaged") from None
+        raise RaynasError(f"there is no run in {folder.location}")
 
     def commit(self, **changes: Any) -> None:
         manifest = self.manifest.model_copy(update=changes)
         content = manifest.model_dump_json(indent=1).encode()
         try:
-            self.folder.write(f"manifests/{self._number + 1:08d}.json", content)
+            self.folder.create(f"manifests/{self._number + 1:08d}.json", content)
         except KeyboardInterrupt:  # the file may be there, and must not block the last commit
             self._number += 1
             raise

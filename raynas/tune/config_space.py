@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -165,9 +164,10 @@ class ConfigSpace:
     def _match_slot(self, slot: _Slot, value: Any, name: str, genes: dict[int, int]) -> Any:
         domain = slot.domain
         if isinstance(domain, Float | Integer):
-            if isinstance(value, Real) and domain.lower <= value <= domain.upper:
+            value = value.item() if isinstance(value, np.number) else value
+            if isinstance(value, int | float) and domain.lower <= value <= domain.upper:
                 genes[slot.choice] = int(np.abs(np.subtract(slot.options, value)).argmin())
-                return value.item() if isinstance(value, np.number) else value
+                return value
             raise RaynasError(f"{name!r} is {value!r}, which is not in {domain.domain_str}")
         # Exact matches first: 1 equals True, and one dict may hold a part of another.
         label = self._label(value)

@@ -1,0 +1,101 @@
+"""Getting paths scored and recorded, and a searcher's loop on top of that."""
+
+from collections.abc import Callable, Sequence
+
+from raynas.cluster.pool import Pool
+from raynas.cluster.remote_discriminator import RemoteDiscriminator
+from raynas.engine.metrics import Score
+from raynas.pipeline.record import Record, minimised
+from raynas.pipeline.settings import Settings
+from raynas.searchers.nsga2 import NSGA2Search
+from raynas.searchers.random_search import RandomSearch
+from raynas.seeds import stream
+from raynas.space.limits import Feasible
+from raynas.space.shrunk import Shrunk
+from raynas.space.space import COSTS, Path
+
+
+class Scoring:
+    """Scores with the weights after `step`. Of paths that compute the same, one is paid for."""
+
+    def __init__(
+        self,
+        step: int,
+        record: Record,
+        pool: Pool,
+        discriminator: RemoteDiscriminator,
+        progress: Callable[[int], None],
+    ) -> None:
+        self._step, self._record, self._pool = step, record, pool
+        self._discriminator, self._progress = discriminator, progress
+        self._function = record.space.function
+        self.known = record.scores[step]
+        self._paid = {self._function(path): score for path, score in self.known.items()}
+        self._awaiting: dict[Path, list[Path]] = {}  # by function
+
+    def evaluate(self, paths: Sequence[Path]) -> list[Score]:
+        self._submit(paths)
+        while self._awaiting:
+            self._collect()
+        return [self.known[path] for path in paths]
+
+    def search(self, feasible: Feasible, shrunk: Shrunk, settings: Settings) -> None:
+        """PDNAS, Eq. 12."""
+        search, objectives = settings.search, settings.objectives
+        rng = stream(settings.seed, "search")
+        searcher = RandomSearch(feasible, rng, shrunk)
+        if search.algorithm == "nsga2":
+            searcher = NSGA2Search(
+                feasible, rng, shrunk, objectives=len(objectives), population=search.population
+            )
+
+        def ask(count: int) -> list[Path]:
+            count = min(count, search.evaluations - len(searcher.asked))
+            return searcher.ask(count) if count > 0 else []
+
+        def tell(paths: Sequence[Path]) -> None:
+            if paths:
+                columns = dict(zip(COSTS, feasible.space.costs(paths).T, strict=True))
+                columns["accuracy"] = [self.known[path].accuracy for path in paths]
+                searcher.tell(paths, minimised(columns, objectives))
+
+        if not search.asynchronous:  # a resumed run asks for the same paths, and finds them known
+            while paths := ask(search.population):
+                self.evaluate(paths)
+                tell(paths)
+            return
+        searcher.asked |= dict.fromkeys(self.known)
+        tell(list(self.known))
+        while True:
+            room = max(2 * self._pool.width, search.population) - len(self._awaiting)
+            tell(self._submit(paths := ask(room)))
+            if self._awaiting:
+                tell(self._collect())
+            elif not paths:
+                return
+
+    def _submit(self, paths: Sequence[Path]) -> list[Path]:
+        """Returns those that turn out to be paid for already."""
+        free, new = {}, []
+        for path in sorted(path for path in set(paths) if path not in self.known):
+            if (function := self._function(path)) in self._paid:
+                free[path] = self._paid[function]
+            elif function in self._awaiting:
+                self._awaiting[function].append(path)
+            else:
+                self._awaiting[function] = [path]
+                new.append(path)
+        self._pool.submit(new)
+        return self._note(free)
+
+    def _collect(self) -> list[Path]:
+        paid = {self._function(path): score for path, score in self._pool.collect().items()}
+        self._paid |= paid
+        return self._note({path: s for f, s in paid.items() for path in self._awaiting.pop(f)})
+
+    def _note(self, scores: dict[Path, Score]) -> list[Path]:
+        if scores:
+            self._record.add(self._step, scores)
+            self._discriminator.collect(self._step, scores)
+        self._progress(len(scores))
+        return list(scores)

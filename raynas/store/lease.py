@@ -1,0 +1,111 @@
+"""Who may write a run: the holder of its highest-numbered lease, for as long as that is renewed.
+
+A lease keeps a second driver from starting. What stops a frozen one that wakes is that its next
+manifest number is taken, because a new owner commits before it does anything else.
+"""
+
+import fcntl
+import json
+import os
+import re
+import socket
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from uuid import uuid4
+
+from raynas.errors import RaynasError
+from raynas.store.folder import Folder
+
+RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
+
+
+def latest_lease(folder: Folder) -> tuple[int, dict[str, Any]]:
+    """Its epoch and content: 0 if there is none, and empty if it cannot be read."""
+    names = [name for name in folder.list("leases") if re.fullmatch(r"\d{8}\.json", name)]
+    if not names:
+        return 0, {"released": True}
+    for _ in range(3):  # it may be in the middle of a renewal
+        with suppress(ValueError):
+            return int(names[-1][:8]), dict(json.loads(folder.read(f"leases/{names[-1]}")))
+        time.sleep(0.05)
+    return int(names[-1][:8]), {}
+
+
+def has_ended(lease: dict[str, Any]) -> bool:
+    """Whether its holder released it, or ran on this machine and is dead."""
+    if lease.get("released"):
+        return True
+    try:
+        with _lock_file(lease.get("token", "")).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:  # there is no such file here, or its owner lives
+        return False
+    return True
+
+
+def _lock_file(token: str) -> Path:
+    return Path(tempfile.gettempdir(), f"raynas-{re.sub('[^0-9a-f]', '', str(token))}.lock")
+
+
+class Lease:
+    """A context that owns the run. `status` is published with each renewal."""
+
+    def __init__(self, folder: Folder, status: dict[str, Any]) -> None:
+        self._folder, self._token = folder, uuid4().hex
+        self._stop = threading.Event()
+        self._renewer = threading.Thread(target=self._keep, daemon=True)
+        self._status = status
+
+    def __enter__(self) -> Self:
+        self._name = f"leases/{self._await_vacancy() + 1:08d}.json"
+        self._lock = _lock_file(self._token).open("x")  # the kernel unlocks it however we die
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        try:
+            self._folder.create(self._name, self._content())
+        except BaseException:
+            self._unlock()
+            raise
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._renewer.join()
+        released = False
+        with suppress(RaynasError):
+            self._folder.write(self._name, self._content(released=True))
+            released = True
+        self._unlock(remove=released)
+
+    def _unlock(self, remove: bool = True) -> None:
+        self._lock.close()
+        if remove:
+            _lock_file(self._token).unlink(missing_ok=True)
+
+    def _await_vacancy(self) -> int:
+        """Expiry is judged by watching for a renewal, so the machines' clocks need not agree."""
+        first, began = latest_lease(self._folder), time.monotonic()
+        epoch, lease = first
+        while not has_ended(lease) and time.monotonic() - began < EXPIRY_SECONDS:
+            if (epoch, lease) != first:
+                raise RaynasError(
+                    f"{self._folder.location} is being written by process {lease.get('pid')} on "
+                    f"{lease.get('host')}; stop that first"
+                )
+            time.sleep(RENEW_SECONDS / 4)
+            epoch, lease = latest_lease(self._folder)
+        return epoch
+
+    def _keep(self) -> None:
+        while not self._stop.wait(RENEW_SECONDS):
+            with suppress(RaynasError):  # the next commit reports a store that stays away
+                self._folder.write(self._name, self._content())
+
+    def _content(self, released: bool = False) -> bytes:
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
+        state = {"renewed": time.time(), "released": released, "status": dict(self._status)}
+        return json.dumps(holder | state, indent=1).encode()
