@@ -33,9 +33,9 @@ class Command(subprocess.Popen):
             **options,
         )
 
-    def finish(self, status=0, tracebacks=False):
+    def finish(self, status=0, tracebacks=False, seconds=240):
         try:
-            output, _ = self.communicate(timeout=240)
+            output, _ = self.communicate(timeout=seconds)
         finally:
             self.kill()
         assert self.returncode == status, output

@@ -56,7 +56,10 @@ def test_a_search_with_two_trainers_stays_on_loopback(tmp_path):
                     listeners |= {process.name()} if connection.status == "LISTEN" else set()
         with suppress(subprocess.TimeoutExpired):
             command.wait(0.3)
-    assert "Trainers: 2" in command.finish()
+    output = command.finish()
+    assert (
+        "Trainers: 2" in output and "hostname" not in output
+    )  # c10d's warning of a failed look-up
     assert {"raylet", "gcs_server"} < listeners
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert not contacts.exists(), contacts.read_text()

@@ -43,6 +43,7 @@ class Server:
         ]
         self._command += [
             "-s3.port.iceberg=0",
+            "-master.peers=none",
             "-master.telemetry=false",
             "-master.volumeSizeLimitMB=64",
         ]

@@ -1,7 +1,5 @@
 """The three kinds of actor: thin shells over the engine and the discriminator."""
 
-import os
-import socket
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +8,13 @@ import numpy as np
 import ray
 import torch
 from ray import cloudpickle
-from torch import distributed
 
 from raynas.data.dataset import Images
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
 from raynas.discriminator.labels import Labelling
 from raynas.engine.calibration import path_statistics
 from raynas.engine.device import Arrays, Precision, as_input, dedicate_process, to_arrays
-from raynas.engine.exchange import peers_may_be_lost
+from raynas.engine.exchange import Meeting, host_meeting, join_group
 from raynas.engine.metrics import Score
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -75,27 +72,12 @@ class SupernetActor(EvaluationActor):
     def precisions(self) -> tuple[Precision, Precision]:
         return self._trainer.precision, self._scorer.precision
 
-    def host_group(self) -> tuple[str, int]:
-        """Open the ranks' meeting point on this node's address; torch would listen on all."""
-        host = ray.util.get_node_ip_address()
-        listener = socket.create_server(
-            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-        port = listener.getsockname()[1]
-        self._meeting = distributed.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
+    def host_group(self) -> Meeting:
+        meeting, self._kept_open = host_meeting(ray.util.get_node_ip_address())
+        return meeting
 
-    def join_group(self, meeting: tuple[str, int], rank: int, ranks: int) -> None:
-        if meeting[0] in ("127.0.0.1", "::1"):
-            loopback = socket.if_indextoname(1)
-            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        backend = "nccl" if self._device.type == "cuda" else "gloo"
-        with peers_may_be_lost():
-            store = distributed.TCPStore(*meeting)
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-        self._trainer.group = distributed.group.WORLD
+    def join_group(self, meeting: Meeting, rank: int, ranks: int) -> None:
+        self._trainer.group = join_group(meeting, rank, ranks, self._device)
 
     def load(self, step: int, state: Arrays) -> None:
         self._trainer.load(step, state)

@@ -43,4 +43,4 @@ def fetch_all(references: list[Any]) -> list[Any]:
 
 
 def _last_line(error: BaseException) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[-1]
+    return (str(error).strip() or repr(error)).splitlines()[-1].strip()

@@ -114,9 +114,7 @@ class Pool:
                 )
         if time.monotonic() - self._room_checked > 1:
             self._room, self._room_checked = self._most(), time.monotonic()
-        if self._queue or any(call.late for call in self._calls.values()):
-            self._grow(min(self._room, len(self._wanted)))
-        self._grow(self._fewest)
+        self._grow(max(min(self._room, len(self._wanted)), self._fewest))
         if self._wanted and not self.width:
             raise Lost("no actor is left to score paths")
 

@@ -1,14 +1,53 @@
-"""Summing one path's gradients over the ranks."""
+"""Forming the ranks' group, and summing one path's gradients over it."""
 
+import os
+import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from uuid import uuid4
 
 import torch
 from torch import Tensor, distributed
 
+Meeting = str | tuple[str, int]  # a file, or a host and a port
+
+
+def host_meeting(host: str) -> tuple[Meeting, object]:
+    """Where the ranks find each other, and what must live until they have.
+
+    On loopback that is a file, because a TCPStore asks DNS for its clients' names. Elsewhere the
+    socket is bound here, because a TCPStore would listen on every interface.
+    """
+    if host in ("127.0.0.1", "::1"):
+        return f"{tempfile.gettempdir()}/raynas-{uuid4().hex}", None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return (host, port), store
+
+
+def join_group(
+    meeting: Meeting, rank: int, ranks: int, device: torch.device
+) -> distributed.ProcessGroup | None:
+    store: distributed.Store
+    with _peers_may_be_lost():
+        if isinstance(meeting, str):
+            loopback = socket.if_indextoname(1)
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+            store = distributed.FileStore(meeting, ranks)
+        else:
+            store = distributed.TCPStore(*meeting)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    return distributed.group.WORLD
+
 
 @contextmanager
-def peers_may_be_lost() -> Iterator[None]:
+def _peers_may_be_lost() -> Iterator[None]:
     """gloo and NCCL report a dead peer as a plain RuntimeError."""
     try:
         yield
@@ -19,7 +58,7 @@ def peers_may_be_lost() -> Iterator[None]:
 def summed_over_ranks(gradients: list[Tensor], group: distributed.ProcessGroup) -> list[Tensor]:
     """One message, in memory order. The sums are views of it, with the gradients' layouts."""
     flat = torch.cat([g.as_strided([g.numel()], [1]) for g in gradients])
-    with peers_may_be_lost():
+    with _peers_may_be_lost():
         distributed.all_reduce(flat, group=group)
     parts = flat.split([g.numel() for g in gradients])
     return [part.as_strided(g.shape, g.stride()) for part, g in zip(parts, gradients, strict=True)]

@@ -2,6 +2,8 @@
 
 import io
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,14 +24,7 @@ def export_network(result: Result, index: int = 0, out: Path | None = None) -> s
     network = result.front[index]
     module = network.module()
     images = torch.rand(3, *result.shape, generator=torch.Generator().manual_seed(0))
-    try:
-        program = torch.export.export(
-            module, (images[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-        )
-    except Exception as error:
-        raise RaynasError(
-            f"torch.export cannot trace this network: {str(error).splitlines()[0]}"
-        ) from error
+    program = _trace(module, images[:2])
     program.example_inputs = None  # they would be stored as a pickle
     with torch.no_grad():
         if not torch.allclose(program.module()(images), module(images), rtol=1e-3, atol=1e-3):
@@ -42,3 +37,17 @@ def export_network(result: Result, index: int = 0, out: Path | None = None) -> s
     name = out.name if out else f"exports/network-{index}.pt2"
     (folder.create if out else folder.write)(name, archive.getvalue())
     return f"{folder.location.rstrip('/')}/{name}"
+
+
+def _trace(module: torch.nn.Module, images: torch.Tensor) -> torch.export.ExportedProgram:
+    """The quicker tracer takes `len(x)` for a constant, and the strict one does not."""
+    export = partial(
+        torch.export.export, module, (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    )
+    with suppress(Exception):
+        return export(strict=False)
+    try:
+        return export(strict=True)
+    except Exception as error:
+        reason = str(error).splitlines()[0]
+        raise RaynasError(f"torch.export cannot trace this network: {reason}") from error

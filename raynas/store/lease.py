@@ -24,15 +24,19 @@ RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
 
 
 def latest_lease(folder: Folder) -> tuple[int, dict[str, Any]]:
-    """Its epoch and content: 0 if there is none, and empty if it cannot be read."""
-    names = [name for name in folder.list("leases") if re.fullmatch(r"\d{8}\.json", name)]
-    if not names:
+    """Its epoch (0 if there is none), and its holder together with the holder's last renewal."""
+    names = folder.list("leases")
+    epochs = [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
+    if not epochs:
         return 0, {"released": True}
-    for _ in range(3):  # it may be in the middle of a renewal
-        with suppress(ValueError):
-            return int(names[-1][:8]), dict(json.loads(folder.read(f"leases/{names[-1]}")))
-        time.sleep(0.05)
-    return int(names[-1][:8]), {}
+    lease: dict[str, Any] = {}
+    for name in (name for name in names if name.startswith(f"{epochs[-1]:08d}.")):
+        for _ in range(3):  # it may be in the middle of being written
+            with suppress(ValueError):
+                lease |= json.loads(folder.read(f"leases/{name}"))
+                break
+            time.sleep(0.05)
+    return epochs[-1], lease
 
 
 def has_ended(lease: dict[str, Any]) -> bool:
@@ -61,11 +65,14 @@ class Lease:
         self._status = status
 
     def __enter__(self) -> Self:
-        self._name = f"leases/{self._await_vacancy() + 1:08d}.json"
+        self._name = f"leases/{self._await_vacancy() + 1:08d}"
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
         self._lock = _lock_file(self._token).open("x")  # the kernel unlocks it however we die
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         try:
-            self._folder.create(self._name, self._content())
+            self._folder.create(
+                f"{self._name}.json", json.dumps(holder | {"renewed": time.time()}).encode()
+            )
         except BaseException:
             self._unlock()
             raise
@@ -77,7 +84,7 @@ class Lease:
         self._renewer.join()
         released = False
         with suppress(RaynasError):
-            self._folder.write(self._name, self._content(released=True))
+            self._renew(released=True)
             released = True
         self._unlock(remove=released)
 
@@ -103,9 +110,8 @@ class Lease:
     def _keep(self) -> None:
         while not self._stop.wait(RENEW_SECONDS):
             with suppress(RaynasError):  # the next commit reports a store that stays away
-                self._folder.write(self._name, self._content())
+                self._renew()
 
-    def _content(self, released: bool = False) -> bytes:
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
-        state = {"renewed": time.time(), "released": released, "status": dict(self._status)}
-        return json.dumps(holder | state, indent=1).encode()
+    def _renew(self, released: bool = False) -> None:
+        renewal = {"renewed": time.time(), "released": released, "status": dict(self._status)}
+        self._folder.write(f"{self._name}.renewal.json", json.dumps(renewal, indent=1).encode())

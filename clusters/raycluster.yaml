@@ -1,0 +1,58 @@
+# A standing KubeRay cluster. Run raynas on its head, with --address auto.
+# Set the image (see Dockerfile), and claim the images as `raynas-data`.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: raynas
+spec:
+  rayVersion: "2.61.0"
+  authOptions: {mode: token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 120}
+  headGroupSpec:
+    serviceType: ClusterIP # the dashboard is reachable from inside the cluster only
+    rayStartParams: {num-cpus: "0"} # the head runs the driver and the discriminator
+    template:
+      spec:
+        containers:
+          - name: head
+            image: raynas
+            resources:
+              limits: {cpu: "4", memory: 32Gi}
+            volumeMounts:
+              - {name: data, mountPath: /data, readOnly: true}
+        volumes:
+          - name: data
+            persistentVolumeClaim: {claimName: raynas-data}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 4
+      rayStartParams: {}
+      template:
+        spec:
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists}
+          containers:
+            - name: worker
+              image: raynas
+              resources:
+                limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}
+    - groupName: gpu-spot
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 16
+      rayStartParams: {}
+      template:
+        spec:
+          nodeSelector:
+            cloud.google.com/gke-spot: "true" # on EKS: eks.amazonaws.com/capacityType: SPOT
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists}
+            - {key: cloud.google.com/gke-spot, operator: Exists}
+          containers:
+            - name: worker
+              image: raynas
+              resources:
+                limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}
