@@ -1,6 +1,7 @@
 """What a user watches: progress bars with the time remaining, and the front as a table."""
 
 from collections.abc import Sequence
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -57,7 +58,7 @@ class Display(Progress):
     def regrouping(self, step: int, cause: str) -> None:
         self._restarts += 1
         self.status["stage"] = "starting"
-        self.say(f"Starting the workers anew from step {step}: {cause}")
+        self.say(f"Starting the workers anew from step {step}: {shorten(cause, 100)}")
 
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
