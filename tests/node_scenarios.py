@@ -14,6 +14,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_ID,
     FakeMultiNodeProvider,
 )
+from ray.autoscaler._private.util import prepare_config, validate_config
 
 import raynas
 from raynas.cluster.local import local_cluster
@@ -83,6 +84,14 @@ def autoscaler(folder):
         "disable_launch_config_check",
         "launch_multiple",
     ]
+    commands = [
+        "initialization",
+        "setup",
+        "head_setup",
+        "worker_setup",
+        "head_start_ray",
+        "worker_start_ray",
+    ]
     worker = {"CPU": 1, "object_store_memory": 80 * 2**20}
     config = {
         "cluster_name": "test",
@@ -104,7 +113,11 @@ def autoscaler(folder):
         "auth": {},
         "docker": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
+        "file_mounts_sync_continuously": False,
+        **{f"{kind}_commands": [] for kind in commands},
     }
+    validate_config(prepare_config(config))  # or the autoscaler would exit unnoticed
     (folder / "autoscaler.json").write_text(json.dumps(config))
     os.environ.update(
         RAY_FAKE_CLUSTER="1", RAY_enable_autoscaler_v2="1", AUTOSCALER_UPDATE_INTERVAL_S="1"

@@ -2,6 +2,7 @@
 
 import io
 import os
+import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +33,7 @@ def decode_all(
     if needed > memory / 4:  # the driver, the object store and a trainer each hold a copy
         raise RaynasError(
             f"{len(files):,} images of {size[0]}x{size[1]} take {needed / 1e9:.1f} GB, over a "
-            f"quarter of this machine's {memory / 1e9:.0f} GB; lower data.size"
+            f"quarter of {socket.gethostname()}'s {memory / 1e9:.0f} GB; lower data.size"
         )
     pixels = np.empty((len(files), *size, 3), np.uint8)
 

@@ -1,5 +1,6 @@
 """Training a path discriminator (PDNAS, Algorithm 2)."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from raynas.discriminator.labels import Labelling, label_paths
 from raynas.discriminator.models import build_model
@@ -104,12 +106,26 @@ class Discriminator:
         return lambda: discriminator_loss(self.model(codes), labels, self._settings.ranking_weight)
 
     def _minimise(self, loss: Callable[[], Tensor]) -> None:
-        optimiser = torch.optim.Adam(
-            self.model.parameters(), lr=0.01, weight_decay=0.003, fused=True
-        )
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self._settings.steps)
-        for _ in range(self._settings.steps):
-            optimiser.zero_grad()
-            loss().backward()
-            optimiser.step()
-            schedule.step()
+        """Adam on a cosine schedule. The optimiser class would take 2 s to import its compiler."""
+        weights, steps = list(self.model.parameters()), self._settings.steps
+        means, squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
+        counts = [torch.zeros(()) for _ in weights]
+        for step in range(steps):
+            gradients = [g.contiguous() for g in torch.autograd.grad(loss(), weights)]
+            with torch.no_grad():
+                adam(
+                    list(weights),
+                    gradients,
+                    means,
+                    squares,
+                    [],
+                    counts,
+                    fused=True,
+                    lr=0.01 * (1 + math.cos(math.pi * step / steps)) / 2,
+                    weight_decay=0.003,
+                    beta1=0.9,
+                    beta2=0.999,
+                    eps=1e-8,
+                    amsgrad=False,
+                    maximize=False,
+                )

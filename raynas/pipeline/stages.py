@@ -38,10 +38,8 @@ def stage_bounds(settings: Settings, images: int) -> list[int]:
             f"{shrinking.stages}; raise training.epochs"
         )
     warmup = min(max(round(shrinking.warmup * steps), 1), steps - shrinking.stages)
-    return [
-        0,
-        *(warmup + (steps - warmup) * i // shrinking.stages for i in range(shrinking.stages + 1)),
-    ]
+    ends = [(steps - warmup) * stage // shrinking.stages for stage in range(shrinking.stages + 1)]
+    return [0, *(warmup + end for end in ends)]
 
 
 class Pipeline:
@@ -70,11 +68,9 @@ class Pipeline:
         )
 
     def complete(self, test: Images) -> None:
-        shrunk = Shrunk()
+        shrunk, stages = Shrunk(), len(self.bounds) - 2
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
-            self.display.status["stage"] = (
-                f"shrinking {stage} of {len(self.bounds) - 2}" if stage else "warm-up"
-            )
+            self.display.status["stage"] = f"shrinking {stage} of {stages}" if stage else "warm-up"
             if stage:  # the first is the uniform warm-up
                 self.label(start, shrunk)
                 shrunk = self.fit_discriminator(start)
@@ -82,17 +78,14 @@ class Pipeline:
         self.display.status["stage"] = "search"
         self.scoring().search(self.feasible, shrunk, self.settings)
         self.finish(test)
+        self.display.status["stage"] = "done"
 
     def label(self, step: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 4 to 9."""
         if self.step == step:
-            sampler = RandomSearch(
-                self.feasible, stream(self.settings.seed, "labels", step), shrunk
-            )
-            accuracy = [
-                s.accuracy
-                for s in self.scoring().evaluate(sampler.ask(self.settings.shrinking.paths))
-            ]
+            rng, count = stream(self.settings.seed, "labels", step), self.settings.shrinking.paths
+            paths = RandomSearch(self.feasible, rng, shrunk).ask(count)
+            accuracy = [score.accuracy for score in self.scoring().evaluate(paths)]
             self.display.say(
                 f"Step {step}: {len(accuracy)} paths score {min(accuracy):.1%} to "
                 f"{max(accuracy):.1%}, median {np.median(accuracy):.1%}"

@@ -1,0 +1,34 @@
+"""Runs that released versions wrote must open for ever. Add a folder for each new format."""
+
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import raynas
+from raynas.data.splits import TEST
+from raynas.engine.device import as_input
+from raynas.store.run import FORMAT, Run
+
+STORED = Path(__file__).with_name("stored")
+each_format = pytest.mark.parametrize("name", [f"format-{n}" for n in range(1, FORMAT + 1)])
+
+
+@each_format
+def test_it_opens_with_its_front_and_its_networks(name):
+    result = raynas.load(STORED / name)
+    front = pq.read_table(STORED / name / "front.parquet")
+    assert [network.accuracy for network in result.front] == front["accuracy"].to_pylist()
+    test = result.dataset.split(TEST)
+    predictions = result.best.module()(as_input(torch.tensor(test.pixels))).argmax(1).numpy()
+    assert (predictions == test.labels).mean() == pytest.approx(result.test_accuracy, abs=0.005)
+
+
+@each_format
+def test_it_resumes(cluster, name, tmp_path):
+    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
+    Run.open(tmp_path).commit(statistics=None, test_accuracy=None)
+    resumed, stored = raynas.resume(tmp_path, progress=False), raynas.load(STORED / name)
+    assert resumed.best.accuracy >= stored.best.accuracy > 0.4
