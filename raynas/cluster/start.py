@@ -15,6 +15,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, the node's address is then loopback
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve the search
 }
 
 
