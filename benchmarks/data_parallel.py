@@ -10,6 +10,7 @@ import copy
 import os
 import socket
 import time
+import warnings
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -43,6 +44,7 @@ def contenders(supernet, images, ranks):
 
 
 def measure(rank, ranks, folder, results):
+    warnings.filterwarnings("ignore", "Grad strides")  # they differ only on axes of length 1
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=ranks)
     dedicate_process(1)

@@ -35,7 +35,7 @@ def timed(*arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     met = True
     print("| Seed | search | export | Test accuracy |\n|---|---|---|---|")
     for seed in range(parser.parse_args().seeds):

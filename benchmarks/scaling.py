@@ -140,7 +140,7 @@ def throughput():
         "Evaluations a second:",
         "; ".join(f"{k} {r:,.0f}" for k, r in zip(KINDS, rates, strict=True)),
     )
-    return rates[0] >= 5000
+    return min(rates) >= 5000
 
 
 def memory():
