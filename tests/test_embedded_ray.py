@@ -2,11 +2,12 @@
 
 import ipaddress
 import os
+import signal
 import subprocess
 from contextlib import suppress
 
 import psutil
-from processes import SMALL_OPTIONS, Command
+from processes import SMALL_OPTIONS, Command, wait_until
 
 # Loaded by every Python process of the run: it logs and refuses any other destination.
 GUARD = """
@@ -63,3 +64,11 @@ def test_a_search_with_two_trainers_stays_on_loopback(tmp_path):
     assert {"raylet", "gcs_server"} < listeners
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert not contacts.exists(), contacts.read_text()
+
+
+def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
+    command = Command("search", "--data", "digits", "--out", tmp_path)
+    wait_until(lambda: len(command.descendants()) > 3)
+    os.killpg(command.pid, signal.SIGINT)
+    assert "Interrupted" in command.finish(130)
+    wait_until(lambda: not command.descendants(), 10)

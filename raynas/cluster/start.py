@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -34,7 +36,7 @@ def connect(address: str | None = None, **options: Any) -> Iterator[bool]:
     options = {"logging_level": logging.ERROR, **options}
     try:
         if address is None or address == "local":
-            with privately():
+            with _uninterrupted(), privately():
                 ray.init("local", include_dashboard=False, **options)
         else:
             try:
@@ -59,3 +61,19 @@ def privately() -> Iterator[None]:
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends: a Ray that is half started cannot be shut down."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if held:
+        signal.raise_signal(signal.SIGINT)
