@@ -1,6 +1,12 @@
 """Small convolutional blocks, for the built-in spaces and for users' own."""
 
+from collections.abc import Callable, Sequence
+
 from torch import Tensor, nn
+
+Activation = Callable[..., nn.Module]  # such as nn.ReLU; it is given inplace=True
+
+_SMALLEST_MAP = 4
 
 
 def conv_norm(
@@ -13,9 +19,14 @@ def conv_norm(
 
 
 def conv_norm_relu(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
+    inputs: int,
+    outputs: int,
+    kernel: int,
+    stride: int = 1,
+    groups: int = 1,
+    activation: Activation = nn.ReLU,
 ) -> nn.Sequential:
-    return conv_norm(inputs, outputs, kernel, stride, groups).append(nn.ReLU(inplace=True))
+    return conv_norm(inputs, outputs, kernel, stride, groups).append(activation(inplace=True))
 
 
 def relu_conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -26,20 +37,55 @@ def classifier(inputs: int, classes: int) -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
+def strides_for(image_size: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """A network's strides, with the first ones set to 1 until its last map is 4x4 or larger."""
+    side, kept = min(image_size), []
+    for stride in reversed(strides):
+        kept.append(stride if side >= _SMALLEST_MAP * stride else 1)
+        side //= kept[-1]
+    return kept[::-1]
+
+
+def scaled(widths: Sequence[int], factor: float) -> list[int]:
+    """Each a multiple of 4."""
+    return [max(round(width * factor / 4), 1) * 4 for width in widths]
+
+
+class SqueezeExcite(nn.Module):
+    """Scales each channel by a gate, which `layers` compute from the channels' means."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), *layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gate(x)
+
+
 class MBConv(nn.Module):
     """MobileNetV2's inverted bottleneck. It adds its input where the shapes allow."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int, expansion: int = 3, stride: int = 1
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        expansion: int = 3,
+        stride: int = 1,
+        activation: Activation = nn.ReLU,
+        excite: bool = False,
     ) -> None:
         super().__init__()
         hidden = inputs * expansion
         self.residual = stride == 1 and inputs == outputs
         self.layers = nn.Sequential(
-            *conv_norm_relu(inputs, hidden, 1),
-            *conv_norm_relu(hidden, hidden, kernel, stride, groups=hidden),
-            *conv_norm(hidden, outputs, 1),
+            *conv_norm_relu(inputs, hidden, 1, activation=activation),
+            *conv_norm_relu(hidden, hidden, kernel, stride, hidden, activation),
         )
+        if excite:
+            squeeze, expand = nn.Conv2d(hidden, hidden // 4, 1), nn.Conv2d(hidden // 4, hidden, 1)
+            self.layers.append(SqueezeExcite(squeeze, activation(), expand, nn.Hardsigmoid()))
+        self.layers.extend(conv_norm(hidden, outputs, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.layers(x) if self.residual else self.layers(x)
