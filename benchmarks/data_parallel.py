@@ -18,7 +18,7 @@ import torch
 from torch import distributed, multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
-from raynas.data.dataset import Images
+from raynas.data.images import Images
 from raynas.engine.device import dedicate_process
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.networks import SPACES

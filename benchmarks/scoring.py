@@ -1,111 +1,137 @@
-"""Paths scored a second: raynas against xautodl, NNI and an eager fp32 loop, on the CPU.
+"""Paths scored a second, without racing: raynas, its peers, and what each technique adds.
 
     python benchmarks/scoring.py --data DIR
 
-All score the same distinct uniform paths with the same weights, on 500 calibration and 500
-validation images of CIFAR-10. Each runs in a new process, with the same threads and allocator
-settings. The briefly trained weights are kept under --out.
+All have the same weights, images, threads and allocator settings, each in a new process. raynas
+scores all paths. The others share no work between paths, so their rate is taken on the first
+--sample of them. With --racing, the paths are also labelled by a race, on trained weights.
 """
 
-import argparse
-import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
-
 import numpy as np
-import peer_scorers
+import peer_engines
 import torch
-from safetensors.torch import load_file, save_file
-from scipy.stats import kendalltau
+import workloads
+from workloads import clock, in_new_process
 
-from raynas.data.dataset import DataSettings, load_dataset
-from raynas.data.splits import TRAIN
-from raynas.engine.device import as_input, dedicate_process
+from raynas.discriminator.labels import label_paths
+from raynas.engine.racing import Race, count_pilots
 from raynas.engine.scorer import Scorer, ScoringSettings
-from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.pipeline.spaces import build_supernet
-from raynas.space.limits import Feasible
-from raynas.space.space import as_paths
 
-PEERS = {"nasbench201": ["xautodl", "nni"], "nasbench-macro": ["eager"]}
-SETTINGS = ScoringSettings(calibration_images=500, validation_images=500)
-SPEEDUP, TAU = 3, 0.95
-CPU = torch.device("cpu")
+STEPS = {
+    "channels-last": None,
+    "bf16": None,
+    "folding and kernels": {"cache_mb": 0},
+    "shared prefixes": {},
+}
+GPU_STEPS = {
+    "shared prefixes": {"cache_mb": 30_000},
+    "graphs": {"cache_mb": 30_000, "graphs": True},
+    "fused": {"cache_mb": 30_000, "fuse": True},
+}
+AGREEMENT = 0.97
 
 
-def supernet_of(name):
-    return build_supernet(name, {}, (3, 32, 32), 10, seed=0)
+def target(name, device, racing=False):
+    if device == "cpu":
+        return 6 if racing else 4
+    return (6 if "mobilenet" in name else 10) * (1.5 if racing else 1)
 
 
-def train(name, images, epochs, file):
-    supernet = supernet_of(name)
-    supernet.normalize.fit(images.pixels[:500])
-    trainer = Trainer(supernet, images, TrainingSettings(epochs=epochs, flip=True), 0, CPU)
-    trainer.train(
-        as_paths(Feasible(supernet.space).sample(trainer.steps, np.random.default_rng(0)))
+def by_peer(device, contender, workload, weights, paths, images):
+    """The accuracies, and the paths a second."""
+    network, select, prepare, autocast = peer_engines.set_up(
+        contender, workload.supernet(weights), device
     )
-    save_file({name: x.contiguous() for name, x in supernet.state_dict().items()}, file)
+    batches = [prepare(part.pixels) for part in images]
+    labels = torch.tensor(images[1].labels, device=device)
+    with autocast:
+        peer_engines.score_in_place(network, select, paths[:1], *batches, labels)
+        workloads.touch_heap()
+        began = clock(device)
+        accuracies = peer_engines.score_in_place(network, select, paths, *batches, labels)
+    return accuracies, len(paths) / (clock(device) - began)
 
 
-def measure(contender, name, file, paths, calibration, validation, threads):
-    """The accuracies, and the seconds that they took."""
-    dedicate_process(threads)
-    supernet = supernet_of(name)
-    supernet.load_state_dict(load_file(file))
-    if contender == "raynas":
-        began = time.perf_counter()
-        scores = Scorer(supernet, calibration, validation, SETTINGS, CPU).score(paths)
-        return [score.accuracy for score in scores], time.perf_counter() - began
-    network, select = getattr(peer_scorers, contender)(supernet)
-    batches = [
-        supernet.normalize(as_input(torch.tensor(images.pixels))).contiguous()
-        for images in (calibration, validation)
-    ]
-    labels = torch.tensor(validation.labels)
-    began = time.perf_counter()
-    accuracies = peer_scorers.score_in_place(network, select, paths, *batches, labels)
-    return accuracies, time.perf_counter() - began
+def by_raynas(device, settings, workload, weights, paths, images, racing=False):
+    """The scores, and the paths a second."""
+    supernet = workload.supernet(weights)
+    if settings.get("cache_mb") == 0:
+        workloads.touch_heap()
+    began = clock(device)
+    scorer = Scorer(supernet, *images, ScoringSettings(**settings), device)
+    pilots = count_pilots(len(paths), 1) if racing else len(paths)
+    scores = scorer.score(paths[:pilots])
+    if racing:
+        functions = list(map(supernet.space.function, paths))
+        scores += scorer.score(
+            paths[pilots:], Race.of(scores, functions, np.zeros(len(paths)), 0.5)
+        )
+    print(*scorer.accelerator.notes, sep="\n", end="")
+    return scores, len(paths) / (clock(device) - began)
+
+
+def labels_of(scores):
+    accuracy, _, loss = np.array([score[:3] for score in scores]).T
+    return label_paths(accuracy, loss, np.zeros(len(scores)), 0.5, 1)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("runs/scoring"))
-    parser.add_argument("--paths", type=int, default=60)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = workloads.arguments(__doc__)
+    parser.add_argument("--paths", type=int, default=1000)
+    parser.add_argument("--sample", type=int, default=24)
+    parser.add_argument("--racing", nargs="*", default=["nasbench201", "nasbench-macro"])
+    parser.add_argument("--steps", nargs="+", choices=STEPS | GPU_STEPS)
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    dedicate_process(args.threads)
-    dataset = load_dataset(DataSettings(source=str(args.data / "cifar10_train.parquet")), 0)
-    images = SETTINGS.images(dataset, args.seed)
-
-    print("| Space | Peer | Its paths/s | raynas's | Ratio | Tau | Largest difference |")
-    print("|---|---|---|---|---|---|---|")
-    met = True
-    for name, peers in PEERS.items():
-        file = args.out / f"{name}-{args.epochs}.safetensors"
-        if not file.exists():
-            train(name, dataset.split(TRAIN), args.epochs, file)
-        rng = np.random.default_rng(args.seed)
-        paths = Feasible(supernet_of(name).space).unseen(args.paths, rng, ())
+    steps = STEPS | (GPU_STEPS if args.device == "cuda" else {})
+    steps = {step: (GPU_STEPS | steps)[step] for step in args.steps or steps}
+    totals, techniques, races, met = [], [], [], True
+    for name, workload in workloads.chosen(args):
+        weights = workloads.trained_weights(name, workload, args) if name in args.racing else None
+        paths, images = workload.paths(args.paths, args.seed), workload.scoring_images(args.data)
+        few, every = ((workload, weights, some, images) for some in (paths[: args.sample], paths))
+        peers = {peer: in_new_process(by_peer, args, peer, *few)[0] for peer in workload.peers}
+        peer, (theirs, base) = max(peers.items(), key=lambda entry: entry[1][1])
         results = {}
-        for contender in ["raynas", *peers]:
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                job = pool.submit(measure, contender, name, file, paths, *images, args.threads)
-                results[contender] = job.result()
-        ours, our_seconds = results.pop("raynas")
-        for peer, (theirs, seconds) in results.items():
-            ratio, tau = seconds / our_seconds, kendalltau(ours, theirs)[0]
-            print(
-                f"| {name} | {peer} | {len(paths) / seconds:.2f} | {len(paths) / our_seconds:.2f} "
-                f"| {ratio:.1f}x | {tau:.3f} | {np.abs(np.subtract(ours, theirs)).max():.1%} |",
-                flush=True,
+        for step, settings in steps.items():
+            shares = settings is not None and settings.get("cache_mb") != 0
+            function, first = (by_peer, step) if settings is None else (by_raynas, settings)
+            results[step] = in_new_process(function, args, first, *(every if shares else few))
+        rates = {step: rate for step, ((_, rate), _) in results.items()}
+        best = max((step for step in steps if step in GPU_STEPS), key=rates.__getitem__)
+        (scores, rate), memory = results[best]
+        gap = max(abs(score.accuracy - a) for score, a in zip(scores, theirs, strict=False))
+        totals.append(
+            {
+                "Space": name,
+                "Faster peer": peer,
+                "Its paths/s": f"{base:.3g}",
+                "raynas's": f"{rate:.3g}",
+                "Ratio": f"{rate / base:.1f}x",
+                "Peak GB": f"{memory:.1f}",
+                "Largest difference": f"{gap:.1%}" if weights else "",
+            }
+        )
+        if args.device == "cuda":
+            most = workloads.images_a_second_at_most(torch.device("cuda"), workload, paths[:8])
+            totals[-1]["Floor from bytes, unshared"] = f"{most / sum(map(len, images)):.3g}"
+        techniques.append({"Space": name} | {s: f"{r / base:.1f}x" for s, r in rates.items()})
+        met &= rate / base >= target(name, args.device)
+        if weights:
+            (raced, rate), _ = in_new_process(by_raynas, args, steps[best], *every, True)
+            same = (labels_of(raced) == labels_of(scores)).mean()
+            seen = np.mean([len(score.trail) / len(scores[0].trail) for score in raced])
+            races.append(
+                {
+                    "Space": name,
+                    "Paths/s, racing": f"{rate:.3g}",
+                    "Ratio": f"{rate / base:.1f}x",
+                    "Validation images used": f"{seen:.0%}",
+                    "Labels unchanged": f"{same:.1%}",
+                }
             )
-            met &= ratio >= SPEEDUP and tau >= TAU
-    print(f"\nTarget of {SPEEDUP}x with a tau of {TAU}: {'met' if met else 'missed'}")
+            met &= rate / base >= target(name, args.device, True) and same >= AGREEMENT
+    for table in filter(None, (totals, techniques, races)):
+        workloads.print_table(table)
     raise SystemExit(not met)
 
 

@@ -27,6 +27,13 @@ RunFolder = Annotated[str, Argument(help="The run's folder.")]
 Address = Annotated[
     str | None, Option(help="A Ray cluster, or 'auto'. Default: a private Ray on this machine.")
 ]
+SpaceName = Annotated[
+    str | None,
+    Option(
+        help="nasbench-macro (the default), nasbench201, shufflenetv2, shufflenetv2+, mobilenetv2, "
+        "mobilenetv2+, or file.py:function."
+    ),
+]
 SameSpace = Annotated[
     str | None, Option(help="The run's space as file.py:function, if it cannot be found.")
 ]
@@ -38,16 +45,18 @@ def search(
     *,
     out: Annotated[str, Option(help="A new folder for the run.")],
     data: Annotated[
-        str | None, Option(help="A folder of class folders, a Parquet file, or 'digits'.")
+        str | None,
+        Option(help="Class folders, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
     ] = None,
-    space: Annotated[
-        str | None, Option(help="nasbench-macro (the default), nasbench201, or file.py:function.")
+    space: SpaceName = None,
+    limit: Annotated[
+        list[str] | None, Option(help="macs=50M, params=1M or latency=5ms. Repeatable.")
     ] = None,
-    limit: Annotated[list[str] | None, Option(help="macs=50M or params=1M. Repeatable.")] = None,
     objective: Annotated[
         list[str] | None,
         Option(
-            help="Beside accuracy: macs (the default), params, or 'accuracy' alone. Repeatable."
+            help="Beside accuracy: macs (the default), params, latency, file.py:function, or "
+            "'accuracy' alone. Repeatable."
         ),
     ] = None,
     method: Annotated[
@@ -65,6 +74,7 @@ def search(
     """Train a supernet, search it, and print the front."""
     with _resumable(out):
         from raynas.pipeline.api import start
+        from raynas.pipeline.inputs import Passed
         from raynas.pipeline.settings import parse_settings
         from raynas.pipeline.settings_file import read_settings
 
@@ -81,7 +91,7 @@ def search(
         settings = parse_settings(
             read_settings(file) if file else {}, given, _pairs("--set", assignments)
         )
-        result = start(settings, out, address=address)
+        result = start(settings, out, Passed(), address=address)
     _show(result)
 
 
@@ -123,6 +133,38 @@ def export(
     from raynas.pipeline.export import export_network
 
     print(export_network(load(run, space), network, out))
+
+
+@app.command()
+def latency(
+    *,
+    out: Annotated[Path | None, Option(help="A new .json file for the table.")] = None,
+    shape: Annotated[
+        str, Option(help="Of the search's images, as channels x height x width.")
+    ] = "3x224x224",
+    classes: Annotated[int, Option(help="In the search's data.", min=2)] = 1000,
+    space: SpaceName = None,
+    check: Annotated[
+        str | None, Option(help="A finished run: time its front here, and write no table.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", help="A scale or latency setting, such as latency.threads=4. Repeatable."),
+    ] = None,
+) -> None:
+    """Time a space's options on this machine, for a search on another."""
+    from raynas.pipeline.timing import time_run, write_table
+
+    changes = _pairs("--set", assignments)
+    if check and not out:
+        for index, (predicted, measured) in enumerate(time_run(check, space, changes)):
+            expected = f", and {predicted:.3g} ms by the run's table" if predicted else ""
+            print(f"Network {index}: {measured:.3g} ms here{expected}")
+    elif out and not check:
+        write_table(out, shape, classes, changes | ({"space": space} if space else {}))
+        print(f"Search with it by: --set latency.table={shlex.quote(str(out))}")
+    else:
+        raise RaynasError("give either --out TABLE.json or --check RUN")
 
 
 @app.command()

@@ -9,7 +9,8 @@ from toys import SMALL, chain
 
 import raynas
 from raynas.cluster.start import connect
-from raynas.data.dataset import DataSettings, load_dataset
+from raynas.data.dataset import load_dataset
+from raynas.data.sources import DataSettings
 
 
 @pytest.fixture(scope="session", autouse=True)

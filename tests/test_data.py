@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from raynas import RaynasError
-from raynas.data.dataset import DataSettings, load_dataset
+from raynas.data.dataset import load_dataset
 from raynas.data.decoding import decode
+from raynas.data.sources import DataSettings
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 6, 9, 3), dtype=np.uint8)
@@ -75,7 +76,9 @@ def test_ready_made_splits_are_kept(tmp_path):
     write(tmp_path, two_classes("train/", range(41)) | two_classes("Test/", range(40, 50)))
     dataset = load(tmp_path)
     assert dataset.classes == ["a", "b"]
-    assert [name.startswith("Test") for name in dataset.names] == (dataset.splits == TEST).tolist()
+    assert [name.startswith("Test") for name in dataset.names()] == (
+        dataset.splits == TEST
+    ).tolist()
     assert np.bincount(dataset.splits).tolist() == [34, 6, 10, 1]  # train/a/40.png is in Test too
 
 
@@ -132,7 +135,7 @@ def test_a_bad_folder_is_explained(tmp_path, files, message):
     [
         ({"img": [b""], "label": [1]}, "data.image_column: .*img"),
         ({"image": [b"", b""], "label": [1, None]}, "row 1 .* 'label' is None"),
-        ({"image": ["a.png"], "label": [1]}, "row 0 .* not an image file's bytes"),
+        ({"image": ["a.png", "b.png"], "label": [1, 2]}, "row 0 .* not an image file's bytes"),
         ({"image": [encoded(PIXELS[0]), b"x"], "label": [1, 2]}, "image row 1"),
     ],
 )
@@ -142,8 +145,8 @@ def test_a_bad_parquet_file_is_explained(tmp_path, columns, message):
         load(tmp_path / "t.parquet")
 
 
-def test_images_too_large_for_memory_are_refused_before_decoding(tmp_path):
+def test_images_too_large_for_memory_are_refused_at_once_if_streaming_is_off(tmp_path):
     rows = 100_000
     pq.write_table(pa.table({"image": [b"x"] * rows, "label": np.arange(rows) % 2}), tmp_path / "t")
     with pytest.raises(RaynasError, match=r"lower data\.size"):
-        load(tmp_path / "t", size=2048)
+        load(tmp_path / "t", size=2048, stream=False)

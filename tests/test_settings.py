@@ -52,7 +52,7 @@ def test_a_later_layer_overrides_only_what_it_names():
         (CLEAN + "epochs: 3", "did you mean 'training.epochs'"),
         (CLEAN.replace("10", "0"), "training.epochs='0': .*greater than 0"),
         (CLEAN.replace("50M", "1,5M"), "limits.macs='1,5M'"),
-        (CLEAN + "objectives: [flops]", "objectives='flops': .*'macs'"),
+        (CLEAN + "objectives: [flops]", "no objective 'flops'; .* macs"),
         (CLEAN + "search: random", "group of settings"),
         (CLEAN + "training: {}", "'training' is given twice"),
         ("seed: 1", "no data"),

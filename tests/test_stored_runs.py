@@ -10,7 +10,8 @@ import torch
 import raynas
 from raynas.data.splits import TEST
 from raynas.engine.device import as_input
-from raynas.store.run import FORMAT, Run
+from raynas.store.migration import FORMAT
+from raynas.store.run import Run
 
 STORED = Path(__file__).with_name("stored")
 each_format = pytest.mark.parametrize("name", [f"format-{n}" for n in range(1, FORMAT + 1)])

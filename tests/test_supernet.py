@@ -6,6 +6,7 @@ from toys import EDGE_OPTIONS, SHAPE, Tangle, cells, chain, counted_cost, draw, 
 
 from raynas import Cell, Choice, RaynasError, Supernet
 from raynas.networks import SPACES
+from raynas.pipeline.spaces import build_supernet
 
 
 def test_macs_equal_a_hand_count():
@@ -61,7 +62,8 @@ def test_built_in_spaces_have_the_published_costs(name, classes, side, path, par
 @pytest.mark.parametrize("name", SPACES)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 13), (3, 28, 28)])
 def test_built_in_spaces_scale_to_any_image(name, shape):
-    supernet = Supernet(SPACES[name](shape[0], 3, width=4, depth=1), shape)
+    scale = {"width": 4, "depth": 1} if "nasbench" in name else {"multiplier": 0.1}
+    supernet = build_supernet(name, scale, shape, 3, 0)
     assert supernet(torch.rand(2, *shape)).shape == (2, 3)
 
 

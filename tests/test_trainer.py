@@ -5,8 +5,9 @@ from torch import nn
 from toys import Tangle, Viewing, cells, chain, draw, supernet_of
 
 from raynas import Choice, RaynasError, Supernet
-from raynas.data.dataset import Images
+from raynas.data.images import Images
 from raynas.data.splits import TEST, TRAIN
+from raynas.engine.augmentation import Augmentation
 from raynas.engine.batches import Batches
 from raynas.engine.device import as_input
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -82,7 +83,7 @@ def test_divergence_is_an_error(digits):
 
 def test_an_epoch_shows_each_image_once_and_ranks_split_the_batch():
     pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
-    batches = Batches(Images(pixels, np.arange(12)), 4, 0.25, True, 0, CPU)
+    batches = Batches(Images(pixels, np.arange(12)), 4, Augmentation(shift=0.25, flip=True), 0, CPU)
     epochs = [torch.cat([batches.get(3 * e + i)[1] for i in range(3)]).tolist() for e in (0, 1)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12))
     assert epochs[0] != epochs[1]
@@ -92,7 +93,9 @@ def test_an_epoch_shows_each_image_once_and_ranks_split_the_batch():
 @pytest.mark.parametrize("flip", [False, True])
 def test_augmentation_shifts_and_flips_only_when_asked(flip):
     row = np.tile(np.arange(4, dtype=np.uint8), (64, 1, 1))[..., None]
-    images, _ = Batches(Images(row, np.zeros(64, int)), 64, 0.25, flip, 0, CPU).get(0)
+    images, _ = Batches(
+        Images(row, np.zeros(64, int)), 64, Augmentation(shift=0.25, flip=flip), 0, CPU
+    ).get(0)
     shifted = {(0, 0, 1, 2), (0, 1, 2, 3), (1, 2, 3, 3)}
     mirrored = {row[::-1] for row in shifted} if flip else set()
     assert set(map(tuple, (images * 255).round().flatten(1).tolist())) == shifted | mirrored

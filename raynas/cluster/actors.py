@@ -3,19 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import ray
 import torch
 from ray import cloudpickle
 
-from raynas.data.dataset import Images
+from raynas.data.images import Images
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
 from raynas.discriminator.labels import Labelling
-from raynas.engine.calibration import path_statistics
-from raynas.engine.device import Arrays, Precision, as_input, dedicate_process, to_arrays
+from raynas.engine.alone import calibrate, predict
+from raynas.engine.device import Arrays, dedicate_process, to_arrays
 from raynas.engine.exchange import Meeting, host_meeting, join_group
-from raynas.engine.metrics import Score
+from raynas.engine.memory import images_that_fit
+from raynas.engine.metrics import Score, classification
+from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.space.space import Path, Space
@@ -27,6 +30,7 @@ class ScoringJob:
     """All that an actor needs to score paths, but for the weights."""
 
     supernet: bytes  # from `serialise`
+    objectives: bytes  # likewise
     calibration: Images
     validation: Images
     settings: ScoringSettings
@@ -40,6 +44,8 @@ class Snapshot:
 
     step: int
     weights: "ray.ObjectRef[Arrays]"
+    race: Race | None = None  # if the scores only serve as labels
+    final: bool = False  # whether they serve the search, which has the user's objectives too
 
 
 class EvaluationActor:
@@ -50,6 +56,7 @@ class EvaluationActor:
         self._scorer = Scorer(
             self._supernet, job.calibration, job.validation, job.settings, self._device
         )
+        self._objectives = cloudpickle.loads(job.objectives)
         self._step: int | None = None
 
     def ready(self) -> None:
@@ -59,7 +66,9 @@ class EvaluationActor:
         if snapshot.step != self._step:
             self._scorer.load(ray.get(snapshot.weights))
             self._step = snapshot.step
-        return self._scorer.score(paths)
+        return self._scorer.score(
+            paths, snapshot.race, self._objectives if snapshot.final else None
+        )
 
 
 class SupernetActor(EvaluationActor):
@@ -68,9 +77,22 @@ class SupernetActor(EvaluationActor):
     ) -> None:
         super().__init__(job)
         self._trainer = Trainer(self._supernet, images, settings, seed, self._device)
+        fitting = images_that_fit(
+            self._supernet, self._supernet.shape, self._device, training=False
+        )
+        self._block = min(job.settings.block or fitting, fitting)
 
-    def precisions(self) -> tuple[Precision, Precision]:
-        return self._trainer.precision, self._scorer.precision
+    def tuned(self) -> dict[str, Any]:
+        """The settings as this device and its free memory allow them."""
+        return {
+            "training.precision": self._trainer.precision,
+            "training.micro_batch": self._trainer.micro_batch,
+            "scoring.precision": self._scorer.precision,
+            "scoring.block": self._block,
+        }
+
+    def notes(self) -> list[str]:
+        return self._trainer.accelerator.notes + self._scorer.accelerator.notes
 
     def host_group(self) -> Meeting:
         meeting, self._kept_open = host_meeting(ray.util.get_node_ip_address())
@@ -82,22 +104,23 @@ class SupernetActor(EvaluationActor):
     def load(self, step: int, state: Arrays) -> None:
         self._trainer.load(step, state)
 
-    def train(self, paths: Sequence[Path]) -> float:
-        return self._trainer.train(paths)
+    def train(self, paths: Sequence[Path]) -> tuple[float, list[str]]:
+        return self._trainer.train(paths), self.notes()
 
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()
 
     def statistics(self, path: Path) -> Arrays:
         """The batch-norm statistics of the path's stand-alone network, in fp32."""
-        images = as_input(torch.tensor(self._job.calibration.pixels, device=self._device))
-        return to_arrays(path_statistics(self._supernet.extract(path), images))
+        network = self._supernet.extract(path)
+        return to_arrays(calibrate(network, self._job.calibration, self._device))
 
     def test(self, path: Path, images: Images) -> Score:
         """The score of that network on other images."""
-        settings = self._job.settings.model_copy(update={"precision": "fp32"})
-        scorer = Scorer(self._supernet, self._job.calibration, images, settings, self._device)
-        return scorer.score([path])[0]
+        network = self._supernet.extract(path)
+        calibrate(network, self._job.calibration, self._device)
+        logits = predict(network, images, self._block, self._device)
+        return classification(logits, torch.tensor(images.labels))
 
 
 class DiscriminatorActor:

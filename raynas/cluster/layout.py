@@ -18,7 +18,7 @@ class ClusterSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`cpu`, `cuda`, or `auto` for the GPUs if there are any at the start."""
     threads: PositiveInt | None = None
-    """The CPU cores of each actor. Default: 1 beside a GPU, else an even share of at most 8."""
+    """Each actor's cores. Default: an even share of at most 8; 1 for a GPU unless streaming."""
     trainers: PositiveInt | None = None
     """Supernet actors, which train together and score. Default: one a GPU or share of cores."""
     min_trainers: PositiveInt | None = None
@@ -74,7 +74,9 @@ class ClusterSettings(Section):
         return min((self.capacity() - ranks) * sharing, self.capacity(sharing) - ranks)
 
 
-def resolve(settings: ClusterSettings, batch: int, *, can_grow: bool) -> ClusterSettings:
+def resolve(
+    settings: ClusterSettings, batch: int, *, can_grow: bool, streamed: bool = False
+) -> ClusterSettings:
     """Fill in everything that a result depends on. The number of evaluators stays open."""
     device, nodes = settings.device, _nodes()
     if device == "auto":
@@ -84,7 +86,10 @@ def resolve(settings: ClusterSettings, batch: int, *, can_grow: bool) -> Cluster
     cores = max(int(node.get("CPU", 0)) for node in nodes)
     fewest = settings.min_trainers or settings.trainers or 1
     per_node = math.ceil((fewest + (settings.evaluators or 0)) / len(nodes))
-    share = 1 if device == "cuda" else cores // max(math.ceil(cores / _MOST_THREADS), per_node)
+    share = cores // max(math.ceil(cores / _MOST_THREADS), per_node)
+    if device == "cuda":  # its cores only decode images
+        shares = [node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU")]
+        share = int(min(shares, default=_MOST_THREADS)) if streamed else 1
     settings = settings.model_copy(
         update={"device": device, "threads": settings.threads or max(share, 1)}
     )

@@ -1,7 +1,8 @@
-"""Getting a user's network to workers that cannot import the files it was written in."""
+"""Getting a user's network and objectives to workers that cannot import their files."""
 
 import sys
 import sysconfig
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -9,15 +10,16 @@ from ray import cloudpickle
 from torch import nn
 
 
-def serialise(network: nn.Module) -> bytes:
-    """Classes from files that are not installed travel by value, with the files beside them."""
-    homes = [sys.modules.get(type(module).__module__) for module in network.modules()]
+def serialise(thing: nn.Module | Mapping[str, Callable[..., float]]) -> bytes:
+    """Code from files that are not installed travels by value, with the files beside them."""
+    parts = thing.modules() if isinstance(thing, nn.Module) else thing.values()
+    homes = [sys.modules.get(getattr(part, "__module__", "")) for part in parts]
     folders = {_loose_folder(home) for home in set(homes)} - {None}
     loose = {m for m in list(sys.modules.values()) if folders and _loose_folder(m) in folders}
     for module in loose:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(network)
+        return cloudpickle.dumps(thing)
     finally:
         for module in loose:
             cloudpickle.unregister_pickle_by_value(module)

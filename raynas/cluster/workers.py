@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -17,8 +17,9 @@ from raynas.cluster.actors import (
 from raynas.cluster.failures import Regroup, fetch, fetch_all
 from raynas.cluster.layout import ClusterSettings
 from raynas.cluster.pool import Pool
-from raynas.data.dataset import Images
+from raynas.data.images import Images
 from raynas.engine.device import Arrays
+from raynas.engine.racing import Race
 from raynas.engine.trainer import TrainingSettings, weights_of
 from raynas.space.space import Path
 
@@ -87,9 +88,22 @@ class Workers:
             self.trainers
         )
 
-    def train(self, paths: Sequence[Path]) -> None:
-        fetch_all([trainer.train.remote(paths) for trainer in self.trainers])
+    def train(self, paths: Sequence[Path]) -> tuple[float, list[str]]:
+        """The first rank's loss, and what it could not speed up."""
+        [report, *_] = fetch_all([trainer.train.remote(paths) for trainer in self.trainers])
         self.pool.release_idle()
+        return report
+
+    def tuned(self) -> dict[str, Any]:
+        """Of each setting, the value that all trainers can keep to: the least, or fp32."""
+        reports = fetch_all([trainer.tuned.remote() for trainer in self.trainers])
+        return {
+            name: (max if name.endswith("precision") else min)(report[name] for report in reports)
+            for name in reports[0]
+        }
+
+    def score_for(self, race: Race | None = None, *, final: bool = False) -> None:
+        self.pool.use(replace(self._snapshot, race=race, final=final))
 
     def snapshot(self) -> tuple[int, Arrays]:
         """The trainers' step and state. Paths are scored with these weights from now on."""
@@ -98,7 +112,8 @@ class Workers:
         return step, state
 
     def _publish(self, step: int, state: Arrays) -> None:
-        self.pool.use(Snapshot(step, ray.put(weights_of(state))))
+        self._snapshot = Snapshot(step, ray.put(weights_of(state)))
+        self.score_for()
 
     def _evaluator(self) -> Any:
         resources = self._cluster.resources(self._cluster.evaluators_per_gpu)

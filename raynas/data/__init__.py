@@ -1,1 +1,1 @@
-"""Labelled images, decoded into memory and split."""
+"""Labelled images: found, split, and decoded into memory or as they are needed."""

@@ -1,82 +1,29 @@
-"""A data set in memory, and the settings that describe it."""
+"""A source's images, checked and split."""
 
 import hashlib
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Self
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+import psutil
 
-from raynas.data.decoding import decode_all
-from raynas.data.sources import DIGITS, list_images
+from raynas.data.decoding import Size, decode
+from raynas.data.images import Images, Streamed
+from raynas.data.listing import Listing, Reader
+from raynas.data.sources import DataSettings, list_images
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION, assign_splits
 from raynas.errors import RaynasError
-from raynas.schema import Section
 from raynas.seeds import stream
 
-Side = Annotated[int, Field(ge=1, le=2048)]
-
-
-class DataSettings(Section):
-    source: str = Field(min_length=1)
-    """A folder of class folders, a Parquet file, or `digits`."""
-    size: tuple[Side, Side] | None = None
-    """Height and width, or one number for both. Default: the median image's, at most 64 long."""
-    validation: float = Field(default=0.15, gt=0, lt=1)
-    """The share of each class that scores paths, unless the folder has its own `val`."""
-    test: float = Field(default=0.15, ge=0, lt=1)
-    """The share of each class that the search never sees, unless the folder has its own `test`."""
-    image_column: str = "image"
-    """The Parquet column of encoded image files."""
-    label_column: str = "label"
-    """The Parquet column of integer or string labels."""
-
-    @field_validator("source")
-    @classmethod
-    def _absolute(cls, source: str) -> str:
-        return source if source == DIGITS else str(Path(source).expanduser().absolute())
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _square(cls, size: Any) -> Any:
-        if isinstance(size, int | str):
-            sides = str(size).lower().split("x")
-            return sides * 2 if len(sides) == 1 else sides
-        return size
-
-    @model_validator(mode="after")
-    def _leave_training_images(self) -> Self:
-        if self.validation + self.test >= 1:
-            raise ValueError("validation and test must add up to less than 1")
-        return self
-
-
-@dataclass(frozen=True)
-class Images:
-    pixels: np.ndarray  # [images, height, width, channels], uint8
-    labels: np.ndarray  # [images], indices of classes
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, rows: np.ndarray | slice) -> "Images":
-        return Images(self.pixels[rows], self.labels[rows])
-
-    def sample(self, count: int, rng: np.random.Generator) -> "Images":
-        """At most `count` of the images, with the classes in proportion."""
-        shuffled = rng.permutation(len(self))
-        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        return self[
-            by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]
-        ]
+DEFAULT_LONGEST_SIDE = 64
 
 
 @dataclass(frozen=True)
 class Dataset:
     images: Images
     classes: list[str]
-    names: list[str]
+    reader: Reader
     splits: np.ndarray
     ignored: int
 
@@ -85,11 +32,21 @@ class Dataset:
         _, height, width, channels = self.images.pixels.shape
         return channels, height, width
 
+    @property
+    def streamed(self) -> bool:
+        return isinstance(self.images.pixels, Streamed)
+
+    def names(self) -> Iterator[str]:
+        return map(self.reader.name, range(len(self.images)))
+
     def split(self, split: int) -> Images:
         return self.images[self.splits == split]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.images.pixels.data)
+        pixels = self.images.pixels
+        digest = hashlib.sha256(
+            pixels.data if isinstance(pixels, np.ndarray) else self.reader.signature()
+        )
         digest.update(np.stack([self.images.labels, self.splits]).astype("<i8").data)
         return digest.hexdigest()
 
@@ -98,33 +55,78 @@ class Dataset:
         text = (
             f"{counts[TRAIN]:,} training, {counts[VALIDATION]:,} validation and {counts[TEST]:,} "
             f"test images of {'x'.join(map(str, self.shape))} in {len(self.classes):,} classes"
-        )
+        ) + ", streamed" * self.streamed
         left_out = {"duplicates": counts[DUPLICATE], "files that are not images": self.ignored}
         return text + "".join(f"; {what} left out: {n:,}" for what, n in left_out.items() if n)
 
 
-def load_dataset(settings: DataSettings, seed: int) -> Dataset:
-    listing = list_images(settings.source, settings.image_column, settings.label_column)
-    classes, labels = np.unique(listing.labels, return_inverse=True)
+def load_dataset(settings: DataSettings, seed: int, passed: Any = None) -> Dataset:
+    """Every image is decoded once, streamed ones too: to find the unreadable and the duplicates."""
+    listing = list_images(settings, passed)
+    classes, labels = listing.classes, listing.labels
     if len(classes) < 2:
         raise RaynasError(
             f"a search needs at least 2 classes; {settings.source} has {len(classes)}"
         )
-    given = np.array(listing.splits or [TRAIN] * len(labels))
-    if untrained := sorted(set(labels) - set(labels[given == TRAIN])):
+    given = np.full(len(labels), TRAIN) if listing.splits is None else listing.splits
+    if settings.val_is_test:
+        if TEST in given or VALIDATION not in given:
+            raise RaynasError("data.val_is_test needs a source with a `val` split and no `test`")
+        given = np.where(given == VALIDATION, TEST, given)
+    if len(untrained := np.setdiff1d(labels, labels[given == TRAIN])):
         raise RaynasError(f"class '{classes[untrained[0]]}' has held-out images but none in train")
-    if not isinstance(listing.images, np.ndarray):
-        pixels = decode_all(listing.images, listing.names, settings.size)
-    elif settings.size in (None, listing.images.shape[1:3]):
-        pixels = listing.images
-    else:
-        raise RaynasError(f"data.size does not apply to {settings.source}; leave it out")
-
+    pixels, digests = _survey(_lazily(listing, settings), settings.stream)
     fractions = {VALIDATION: settings.validation, TEST: settings.test}
-    splits = assign_splits(pixels, labels, given, fractions, stream(seed, "splits"))
-    dataset = Dataset(
-        Images(pixels, labels), list(map(str, classes)), listing.names, splits, listing.ignored
-    )
+    splits = assign_splits(digests, labels, given, fractions, stream(seed, "splits"))
+    dataset = Dataset(Images(pixels, labels), classes, listing.reader, splits, listing.ignored)
     if (splits == TRAIN).sum() < 2 or VALIDATION not in splits:
         raise RaynasError(f"{settings.source} has too few distinct images: {dataset.describe()}")
     return dataset
+
+
+def reopen_dataset(
+    settings: DataSettings, channels: int, splits: np.ndarray, passed: Any = None
+) -> Dataset:
+    """A data set that has been loaded before. Streamed images are not read again."""
+    listing = list_images(settings, passed)
+    pixels: np.ndarray | Streamed = replace(_lazily(listing, settings), channels=channels)
+    if not settings.stream:
+        pixels, _ = _survey(_lazily(listing, settings), False)
+    images = Images(pixels, listing.labels)
+    return Dataset(images, listing.classes, listing.reader, splits, listing.ignored)
+
+
+def _lazily(listing: Listing, settings: DataSettings) -> Streamed:
+    size = settings.size or _default_size(listing)
+    return Streamed(listing.reader, np.arange(len(listing.labels)), size, settings.centre)
+
+
+def _default_size(listing: Listing) -> Size:
+    reader = listing.reader
+    rows = np.unique(np.linspace(0, len(listing.labels) - 1, 33).astype(int))
+    items = zip(reader.take(rows), map(reader.name, rows), strict=True)
+    size = np.median([decode(*entry).shape[:2] for entry in items], axis=0)
+    if not listing.sized:
+        size *= min(1, DEFAULT_LONGEST_SIDE / size.max())
+    return max(round(size[0]), 1), max(round(size[1]), 1)
+
+
+def _survey(lazy: Streamed, streamed: bool | None) -> tuple[np.ndarray | Streamed, np.ndarray]:
+    """The pixels, with one channel only if every image is grey, and a digest of each image."""
+    needed, memory = np.prod(lazy.shape), psutil.virtual_memory().total
+    fits = needed <= memory / 4  # the driver, the object store and a trainer each hold a copy
+    if streamed is False and not fits:
+        raise RaynasError(
+            f"the images take {needed / 1e9:.1f} GB, over a quarter of this machine's "
+            f"{memory / 1e9:.0f} GB; lower data.size, or leave data.stream out"
+        )
+    kept = fits and not streamed
+    pixels = np.empty((len(lazy.rows) if kept else 1, *lazy.shape[1:]), np.uint8)
+    digests, channels = np.empty(len(lazy.rows), "S16"), 1
+    for row, image in enumerate(lazy.each()):
+        pixels[row * kept] = image
+        digests[row] = hashlib.sha256(pixels[row * kept]).digest()[:16]
+        channels = max(channels, image.shape[2])
+    if kept:
+        return np.ascontiguousarray(pixels[..., :channels]), digests
+    return replace(lazy, channels=channels), digests

@@ -1,70 +1,72 @@
-"""From image files of any size and mode to one uint8 array."""
+"""From an image of any size and mode to uint8 pixels of one size."""
 
 import io
-import os
-import socket
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import math
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from raynas.data.listing import Item
 from raynas.errors import RaynasError
 
-DEFAULT_LONGEST_SIDE = 64
-_CHUNK = 256
+Size = tuple[int, int]  # height and width
 
 
-def decode_all(
-    files: Sequence[Path | bytes], names: Sequence[str], size: tuple[int, int] | None
+class Crop(NamedTuple):
+    """A random part of an image."""
+
+    area: float  # as a share of the image's
+    aspect: float  # as a multiple of the result's
+    across: float  # where it lies, from 0 to 1
+    down: float
+
+
+def decode(
+    item: Item, name: str, size: Size | None = None, part: Crop | float | None = None
 ) -> np.ndarray:
-    """[images, height, width, channels], with one channel only if every image is grey.
+    """[height, width, 1 or 3], upright, on white where it is transparent, and resized.
 
-    The default size is the median image's, scaled down to DEFAULT_LONGEST_SIDE if it is larger.
+    `part` is a crop, or the share of the shorter side to keep about the centre.
     """
-    if size is None:
-        sample = np.unique(np.linspace(0, len(files) - 1, 33).astype(int))
-        median = np.median([decode(files[i], names[i]).shape[:2] for i in sample], axis=0)
-        scaled = median * min(1, DEFAULT_LONGEST_SIDE / median.max())
-        size = (max(round(scaled[0]), 1), max(round(scaled[1]), 1))
-    needed = len(files) * size[0] * size[1] * 3
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory / 4:  # the driver, the object store and a trainer each hold a copy
-        raise RaynasError(
-            f"{len(files):,} images of {size[0]}x{size[1]} take {needed / 1e9:.1f} GB, over a "
-            f"quarter of {socket.gethostname()}'s {memory / 1e9:.0f} GB; lower data.size"
-        )
-    pixels = np.empty((len(files), *size, 3), np.uint8)
-
-    def fill(start: int) -> int:
-        channels = 1
-        for i in range(start, min(start + _CHUNK, len(files))):
-            pixels[i] = image = decode(files[i], names[i], size)
-            channels = max(channels, image.shape[2])
-        return channels
-
-    # Pillow frees the interpreter only while it decodes, so threads slow small images down.
-    threads = 1 if size[0] * size[1] <= 32 * 32 else os.cpu_count()
-    with ThreadPoolExecutor(threads) as pool:
-        channels = max(pool.map(fill, range(0, len(files), _CHUNK)))
-    return np.ascontiguousarray(pixels[..., :channels])
-
-
-def decode(file: Path | bytes, name: str, size: tuple[int, int] | None = None) -> np.ndarray:
-    """[height, width, 1 or 3], upright, on white where it is transparent, stretched to `size`."""
+    if isinstance(item, np.ndarray):
+        if part is None and size in (None, item.shape[:2]):
+            return item
+        item = Image.fromarray(item[..., 0] if item.shape[2] == 1 else item)
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
-            if size:
-                opened.draft(None, (2 * max(size),) * 2)  # a JPEG can decode at a fraction
+        if isinstance(item, Image.Image):
+            return _resized(ImageOps.exif_transpose(item), size, part)
+        with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as opened:
+            if size:  # a JPEG can decode at a fraction of its size
+                spare = part.area**-0.5 if isinstance(part, Crop) else 2
+                opened.draft(None, (math.ceil(spare * max(size)),) * 2)
             ImageOps.exif_transpose(opened, in_place=True)
-            image = _eight_bits(opened)
-            if size:
-                image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-            return np.atleast_3d(np.asarray(image))
+            return _resized(opened, size, part)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise RaynasError(f"cannot read the image {name}: {reason}; mend or remove it") from None
+
+
+def _resized(image: Image.Image, size: Size | None, part: Crop | float | None) -> np.ndarray:
+    image = _eight_bits(image)
+    if size:
+        box = _box(image.size, size[1] / size[0], part) if part else None
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+    return np.atleast_3d(np.asarray(image))
+
+
+def _box(
+    whole: tuple[int, int], aspect: float, part: Crop | float
+) -> tuple[float, float, float, float]:
+    if isinstance(part, Crop):
+        aspect *= part.aspect
+        height, across, down = math.sqrt(part.area * math.prod(whole) / aspect), *part[2:]
+        height = min(height, whole[1], whole[0] / aspect)
+    else:
+        height, across, down = part * min(whole[1], whole[0] / aspect), 0.5, 0.5
+    width = min(height * aspect, whole[0])
+    left, top = across * (whole[0] - width), down * (whole[1] - height)
+    return left, top, min(left + width, whole[0]), min(top + height, whole[1])
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

@@ -1,124 +1,113 @@
-"""Finding the labelled images in a folder, a Parquet file or scikit-learn's digits."""
+"""The `data` settings, and the kind of source that they name."""
 
-import os
-import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, Self
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+from pydantic import Field, field_validator, model_validator
 
-from raynas.data.splits import TEST, TRAIN, VALIDATION
-from raynas.errors import RaynasError, suggest
+from raynas.data.folders import files_within, list_folder
+from raynas.data.listing import Listing
+from raynas.data.objects import list_arrays, list_torch
+from raynas.data.public import DIGITS, TORCHVISION, list_digits, list_torchvision
+from raynas.data.shards import list_shards
+from raynas.errors import RaynasError
+from raynas.schema import Section
 
-DIGITS = "digits"
-# Phone and camera formats are here so that one which cannot be read is an error, not a skip.
-_SUFFIXES = (
-    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
-)
-_SPLIT_FOLDERS = {
-    **dict.fromkeys(["train", "training"], TRAIN),
-    **dict.fromkeys(["val", "valid", "validation"], VALIDATION),
-    **dict.fromkeys(["test", "testing"], TEST),
-}
+PASSED = "<passed from Python>"
+KINDS = f"a folder of class folders, Parquet, or one of {', '.join([DIGITS, *TORCHVISION])}"
+
+Side = Annotated[int, Field(ge=1, le=2048)]
 
 
-@dataclass(frozen=True)
-class Listing:
-    images: list[Path] | list[bytes] | np.ndarray  # files, their contents, or decoded pixels
-    labels: list[str] | list[int]
-    names: list[str]  # a file's path within the folder, or a row's number
-    splits: list[int] | None = None  # where the source comes split
-    ignored: int = 0  # files that are not images
+class DataSettings(Section):
+    source: str = Field(min_length=1)
+    """Class folders, Parquet, `digits`, `cifar10`, `cifar100` or `fashion-mnist`."""
+    size: tuple[Side, Side] | None = None
+    """Height and width, or one number for both. Default: the median image's, at most 64 long."""
+    centre: float | None = Field(default=None, gt=0, le=1)
+    """Keep this share of the shorter side, about the centre. Default: stretch the whole image."""
+    validation: float = Field(default=0.15, gt=0, lt=1)
+    """The share of each class that scores paths, unless the source has its own `val`."""
+    test: float = Field(default=0.15, ge=0, lt=1)
+    """The share of each class that the search never sees, unless the source has its own `test`."""
+    val_is_test: bool = False
+    """Keep the source's `val` for testing, and validate on training images, as on ImageNet."""
+    stream: bool | None = None
+    """Decode images as they are needed. Default: if they would fill a quarter of the memory."""
+    root: str = Field(default="~/.cache/raynas", min_length=1)
+    """Where the named data sets are looked for and downloaded, and streamed Parquet unpacked."""
+    image_column: str = "image"
+    """The Parquet column of encoded image files."""
+    label_column: str = "label"
+    """The Parquet column of integer or string labels."""
+
+    @field_validator("source")
+    @classmethod
+    def _located(cls, source: str) -> str:
+        named = source in TORCHVISION and not Path(source).exists()
+        return source if named or source in (DIGITS, PASSED) else _absolute(source)
+
+    @field_validator("root")
+    @classmethod
+    def _each_user_s_home(cls, root: str) -> str:
+        return root if root.startswith("~") else _absolute(root)
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, size: Any) -> Any:
+        if isinstance(size, int | str):
+            sides = str(size).lower().split("x")
+            return sides * 2 if len(sides) == 1 else sides
+        return size
+
+    @model_validator(mode="after")
+    def _leave_training_images(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError("validation and test must add up to less than 1")
+        return self
 
 
-def list_images(source: str, image_column: str, label_column: str) -> Listing:
+def list_images(settings: DataSettings, passed: Any = None) -> Listing:
+    """`passed` is the program's arrays or data set, if the source is that."""
+    source, columns = settings.source, (settings.image_column, settings.label_column)
+    if source == PASSED:
+        if passed is None:
+            raise RaynasError("the run's images were passed from Python; pass them again, as data=")
+        if isinstance(passed, tuple | list) and len(passed) == 2:
+            return list_arrays(*passed)
+        if not hasattr(passed, "__getitem__"):
+            raise RaynasError(f"data is {type(passed).__name__}, not (images, labels) or a Dataset")
+        return list_torch(passed, *columns)
     if source == DIGITS:
-        return _digits()
-    if Path(source).is_dir():
-        return _folder(Path(source))
-    if Path(source).is_file():
-        return _parquet(source, image_column, label_column)
-    raise RaynasError(
-        f"data={source} does not exist; give a folder of class folders, a Parquet file or 'digits'"
-    )
-
-
-def _digits() -> Listing:
-    from sklearn.datasets import load_digits  # slow to import
-
-    digits = load_digits()
-    pixels = np.rint(digits.images[..., None] * (255 / 16)).astype(np.uint8)
-    return Listing(pixels, digits.target.tolist(), [f"row {i}" for i in range(len(pixels))])
-
-
-def _folder(root: Path) -> Listing:
-    folders = _subfolders(root)
-    kinds = [_SPLIT_FOLDERS.get(folder.name.lower()) for folder in folders]
-    parts = {root: TRAIN}
-    if any(kind == TRAIN and _subfolders(f) for f, kind in zip(folders, kinds, strict=True)):
-        parts = {f: kind for f, kind in zip(folders, kinds, strict=True) if kind is not None}
-        if others := [folder.name for folder in folders if folder not in parts]:
-            raise RaynasError(
-                f"{root} has ready-made splits, and also {others[0]!r}, which is not train, val "
-                "or test; move it away"
-            )
-    files, labels, splits, ignored = [], [], [], 0
-    for part, split in parts.items():
-        if loose := [file for file in sorted(part.iterdir()) if _is_image(file)]:
-            raise RaynasError(f"{loose[0]} has no class; put each image in its class's folder")
-        for folder in _subfolders(part):
-            inside = _files(folder)
-            images = [file for file in inside if _is_image(file)]
-            if not images and split == TRAIN:
-                raise RaynasError(f"the class folder {folder} holds no images")
-            files += images
-            labels += [unicodedata.normalize("NFC", folder.name)] * len(images)
-            splits += [split] * len(images)
-            ignored += len(inside) - len(images)
-    return Listing(files, labels, [f.relative_to(root).as_posix() for f in files], splits, ignored)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _is_image(file: Path) -> bool:
-    return file.suffix.lower() in _SUFFIXES.split() and not _is_hidden(file.name)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name))
-
-
-def _files(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        files = [Path(e.path) for e in entries if not e.is_dir() and not _is_hidden(e.name)]
-    nested = [file for subfolder in _subfolders(folder) for file in _files(subfolder)]
-    return sorted(files, key=str) + nested
-
-
-def _parquet(file: str, image_column: str, label_column: str) -> Listing:
+        return list_digits()
+    if source in TORCHVISION:
+        return list_torchvision(source, Path(settings.root).expanduser())
+    path = Path(source)
+    if path.is_file():
+        return list_shards(path.parent, [path.name], *columns, settings.root)
+    if not path.is_dir():
+        raise RaynasError(f"data={source} does not exist; give {KINDS}")
     try:
-        parquet = pq.ParquetFile(file)
-        columns = parquet.schema_arrow.names
-        for setting, name in (("image_column", image_column), ("label_column", label_column)):
-            if name not in columns:
-                raise RaynasError(
-                    f"{file} has no column {name!r}; set data.{setting}: {suggest(name, columns)}"
-                )
-        table = parquet.read([image_column, label_column])
-    except pa.ArrowException as error:
-        raise RaynasError(f"data={file} is neither a folder nor Parquet: {error}") from None
-    images, labels = table[image_column].to_pylist(), table[label_column].to_pylist()
-    images = [i.get("bytes") if isinstance(i, dict) else i for i in images]  # Hugging Face's layout
-    labels = [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels]
-    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
-        if not isinstance(image, bytes):
-            raise RaynasError(f"row {row} of {file}: {image_column!r} is not an image file's bytes")
-        if not isinstance(label, int | str):
-            raise RaynasError(
-                f"row {row} of {file}: {label_column!r} is {label}, not an integer or a string"
-            )
-    return Listing(images, labels, [f"row {i}" for i in range(len(images))])
+        return _list_directory(path, settings)
+    except OSError as error:
+        raise RaynasError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _list_directory(path: Path, settings: DataSettings) -> Listing:
+    """Class folders, unless it holds Parquet files and no class folder of images."""
+    try:
+        listing = list_folder(path)
+        if listing.classes or not (shards := _shards(path)):
+            return listing
+    except RaynasError:
+        if not (shards := _shards(path)):
+            raise
+    return list_shards(path, shards, settings.image_column, settings.label_column, settings.root)
+
+
+def _shards(path: Path) -> list[str]:
+    return [name for name in files_within(path, path) if name.lower().endswith(".parquet")]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -1,7 +1,5 @@
 """Stratified, seeded splits that share no image."""
 
-import hashlib
-
 import numpy as np
 
 TRAIN, VALIDATION, TEST, DUPLICATE = range(4)
@@ -9,7 +7,7 @@ SPLIT_NAMES = ("train", "validation", "test", "duplicate")
 
 
 def assign_splits(
-    pixels: np.ndarray,
+    digests: np.ndarray,
     labels: np.ndarray,
     given: np.ndarray,
     fractions: dict[int, float],
@@ -21,9 +19,8 @@ def assign_splits(
     least one training image.
     """
     splits = np.full(len(labels), DUPLICATE)
-    # Later entries win: test over validation over training, then the first file.
-    order = np.lexsort((-np.arange(len(given)), given))
-    kept = list({hashlib.sha256(pixels[i]).digest(): i for i in order}.values())
+    order = np.argsort(-given, kind="stable")  # test, validation, training
+    kept = order[np.unique(digests[order], return_index=True)[1]]
     splits[kept] = given[kept]
 
     owed = {split: 0.0 for split in fractions if split not in given}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from raynas.discriminator.labels import Labelling, label_paths
 from raynas.discriminator.models import build_model
 from raynas.schema import Section
 from raynas.seeds import stream
-from raynas.space.space import COSTS, Path, Space, as_paths
+from raynas.space.space import Path, Space, as_paths
 
 
 class DiscriminatorSettings(Section):
@@ -59,7 +59,7 @@ class Discriminator:
     def fitted(
         cls,
         space: Space,
-        scores: Mapping[Path, tuple[float, float, float]],
+        scores: Mapping[Path, tuple[Any, ...]],
         labelling: Labelling,
         settings: DiscriminatorSettings,
         seed: int,
@@ -67,8 +67,8 @@ class Discriminator:
     ) -> Self:
         """Algorithm 1, lines 10 and 11, from each path's accuracy, standard error and loss."""
         paths = sorted(scores)
-        accuracy, _, loss = np.array([scores[path] for path in paths]).T
-        cost = space.costs(paths)[:, COSTS.index(labelling.cost)]
+        accuracy, _, loss = np.array([scores[path][:3] for path in paths]).T
+        cost = space.columns(paths)[labelling.cost]
         discriminator = cls(space, settings, stream(seed, "discriminator", step))
         discriminator.fit(
             space.rows(paths), label_paths(accuracy, loss, cost, labelling.ratio, labelling.bands)

@@ -1,46 +1,122 @@
-"""Augmented training batches, made on the device. Each follows from the seed and its step alone."""
+"""Augmented training batches. Each follows from the seed and its step alone."""
+
+import math
+import socket
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
-from raynas.data.dataset import Images
-from raynas.engine.device import as_input
+from raynas.data.decoding import Crop
+from raynas.data.images import Images, Streamed
+from raynas.engine.augmentation import Augmentation, distorted, shifted
+from raynas.engine.memory import free_bytes
+from raynas.errors import RaynasError
 from raynas.seeds import stream
+
+_WIDEST_CROP = math.log(4 / 3)
+
+
+class _Order:
+    def __init__(self, images: int, size: int, seed: int) -> None:
+        self.images, self.size, self.seed = images, min(size, images), seed
+        self.per_epoch = images // self.size
+        self._epoch, self._rows = -1, np.empty(0, int)
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch, position = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._rows = stream(self.seed, "order", epoch).permutation(self.images)
+        return self._rows[position * self.size :][: self.size]
+
+
+class _Shares(Dataset):
+    """One rank's decoded images, by step."""
+
+    def __init__(self, pixels: Streamed, order: _Order, least_area: float, share: slice) -> None:
+        self._pixels, self._order, self._least_area, self._share = pixels, order, least_area, share
+
+    def __getitem__(self, step: int) -> Tensor | RaynasError:
+        crops = None
+        if self._least_area < 1:
+            low, high = (self._least_area, -_WIDEST_CROP, 0, 0), (1, _WIDEST_CROP, 1, 1)
+            draws = stream(self._order.seed, "crops", step).uniform(
+                low, high, (self._order.size, 4)
+            )
+            crops = [Crop(a, math.exp(b), *place) for a, b, *place in draws[self._share].tolist()]
+        try:
+            return torch.from_numpy(
+                self._pixels[self._order.rows(step)[self._share]].decoded(crops)
+            )
+        except RaynasError as error:  # the loader would bury the message in a traceback
+            return RaynasError(f"on {socket.gethostname()}: {error}")
 
 
 class Batches:
+    """Images in memory stay on the device, if there is room. Streamed ones are decoded ahead by
+    other processes, as many as `loaders`.
+    """
+
     def __init__(
-        self, images: Images, size: int, shift: float, flip: bool, seed: int, device: torch.device
+        self,
+        images: Images,
+        size: int,
+        augmentation: Augmentation,
+        seed: int,
+        device: torch.device,
+        loaders: int | None = None,
     ) -> None:
-        self.size = min(size, len(images))
-        self.per_epoch = len(images) // self.size
-        self._pixels = torch.tensor(images.pixels, device=device)
-        self._labels = torch.tensor(images.labels, device=device)
-        self._reach = np.rint(shift * np.array(images.pixels.shape[1:3])).astype(int)
-        self._flip, self._seed = flip, seed
-        self._order = (-1, np.empty(0, int))
+        self._order = _Order(len(images), size, seed)
+        self.size, self.per_epoch = self._order.size, self._order.per_epoch
+        self._augmentation, self._seed, self._device = augmentation, seed, device
+        self._labels = torch.tensor(images.labels)
+        self._pixels: Tensor | Streamed
+        if isinstance(images.pixels, Streamed):
+            self._pixels = images.pixels
+            try:
+                self._pixels.reader.prepare()
+            except OSError as error:
+                raise RaynasError(
+                    f"{socket.gethostname()} cannot stream the images: {error}; every trainer "
+                    "needs them at the same path"
+                ) from None
+        elif augmentation.crop < 1:
+            raise RaynasError("training.crop cuts from the original images; set data.stream=true")
+        else:
+            fits = images.pixels.nbytes <= free_bytes(device) / 4
+            self._pixels = torch.tensor(images.pixels, device=device if fits else "cpu")
+        # A CPU trains on an image ten times as long as it takes to decode one.
+        threads = torch.get_num_threads()
+        self._loaders = loaders or (threads if device.type == "cuda" else math.ceil(threads / 8))
+        self._expected: tuple[int, slice] | None = None
+        self._ahead: Iterator[Tensor | RaynasError] = iter(())
 
     def get(self, step: int, rank: int = 0, ranks: int = 1) -> tuple[Tensor, Tensor]:
         """One rank's share of a step's images and labels."""
-        epoch, position = divmod(step, self.per_epoch)
-        if self._order[0] != epoch:
-            self._order = epoch, stream(self._seed, "order", epoch).permutation(len(self._labels))
-        rng = stream(self._seed, "augmentation", step)
-        samples = self._order[1][position * self.size :][: self.size]
-        shifts = rng.integers(-self._reach, self._reach + 1, (self.size, 2))
-        flips = rng.random(self.size) < self._flip / 2
-        draws = np.column_stack([samples, shifts, flips])[rank::ranks]
-        return self._gather(*torch.tensor(draws, device=self._pixels.device).T)
+        share, rng = slice(rank, None, ranks), stream(self._seed, "augmentation", step)
+        rows = torch.from_numpy(self._order.rows(step)[share].copy())
+        pixels, places = self._pixels, rows
+        if isinstance(pixels, Streamed):
+            pixels, places = self._streamed(pixels, step, share), torch.arange(len(rows))
+        pixels = shifted(pixels, places, self._augmentation, rng, self.size, share)
+        images = distorted(pixels.to(self._device), self._augmentation, rng, self.size, share)
+        return images, self._labels[rows].to(self._device, non_blocking=True)
 
-    def _gather(
-        self, samples: Tensor, down: Tensor, right: Tensor, flips: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Shifted images repeat their edge pixels: a black border would be new to a white page."""
-        _, height, width, channels = self._pixels.shape
-        rows = (torch.arange(height, device=down.device) + down[:, None]).clamp(0, height - 1)
-        columns = (torch.arange(width, device=down.device) + right[:, None]).clamp(0, width - 1)
-        columns = torch.where(flips[:, None] > 0, columns.flip(1), columns)
-        places = ((samples[:, None] * height + rows) * width)[:, :, None] + columns[:, None]
-        pixels = self._pixels.view(-1, channels).index_select(0, places.view(-1))
-        return as_input(pixels.view(-1, height, width, channels)), self._labels[samples]
+    def _streamed(self, pixels: Streamed, step: int, share: slice) -> Tensor:
+        if self._expected != (step, share):
+            loader = DataLoader(
+                _Shares(pixels, self._order, self._augmentation.crop, share),
+                batch_size=None,
+                sampler=range(step, 2**62),
+                num_workers=self._loaders,
+                pin_memory=self._device.type == "cuda",
+                multiprocessing_context="fork",
+            )
+            self._ahead = iter(loader)
+        self._expected = step + 1, share
+        if isinstance(batch := next(self._ahead), RaynasError):
+            raise batch
+        return batch.to(self._device, non_blocking=True)

@@ -1,8 +1,7 @@
 """Batch-norm statistics for one path: measured on one batch, then folded into the convolutions."""
 
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import gcd
@@ -12,6 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from raynas.engine.device import compute_type
+from raynas.engine.frozen import ACTIVATIONS, Frozen, scale_and_activate, suits_onednn
+
+_WORDS = ("same", "valid")  # paddings that oneDNN's operators do not take
 _ROW = 256  # values that a CPU reduces side by side
 
 
@@ -25,11 +28,15 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 class Calibration:
-    """Takes over a network that is in evaluation mode. Its modules and their names stay."""
+    """Takes over a network that is in evaluation mode. Its modules and their names stay.
 
-    def __init__(self, network: nn.Module) -> None:
-        self._measured: dict[_BatchNorm, list[tuple[Tensor, Tensor]]] | None = None
-        self._folded: dict[tuple[nn.Conv2d, nn.BatchNorm2d], tuple[Tensor, Tensor]] = {}
+    If it is `replayed`, by the compiler or as CUDA graphs, all of its state stays in tensors.
+    """
+
+    def __init__(self, network: nn.Module, replayed: bool = False) -> None:
+        self.is_measuring, self._replayed = False, replayed
+        self._measured: dict[_BatchNorm, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._folded: dict[nn.Module, dict[Hashable, Frozen]] = defaultdict(dict)  # by norm
         for module in network.modules():
             if is_plain_sequence(module):
                 module.forward = partial(_in_turn, self._fuse(list(module)))  # type: ignore[method-assign]
@@ -40,7 +47,7 @@ class Calibration:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Each batch norm that runs in the block takes its input's mean and biased variance."""
-        self._measured = defaultdict(list)
+        self.is_measuring = True
         try:
             yield
             for norm, calls in self._measured.items():
@@ -49,55 +56,64 @@ class Calibration:
                         norm, *(torch.stack(x).mean(0) for x in zip(*calls, strict=True))
                     )
         finally:
-            self._measured = None
+            self.is_measuring = False
+            self._measured.clear()
 
     def _measure(self, norm: _BatchNorm, inputs: tuple[Tensor, ...]) -> None:
-        if self._measured is not None:
-            self._measured[norm].append(moments(inputs[0]))
-            _set_statistics(norm, *self._measured[norm][-1])
+        if self.is_measuring:
+            _set_statistics(norm, *(measured := moments(inputs[0])))
+            if not self._replayed:
+                self._measured[norm].append(measured)
+                self._folded.pop(norm, None)
 
     def _fuse(self, layers: list[nn.Module]) -> list[Callable[[Any], Any]]:
         fused: list[Callable[[Any], Any]] = []
-        for layer in layers:
-            conv = fused[-1] if fused else None
-            foldable = type(conv) is nn.Conv2d and type(layer) is nn.BatchNorm2d
-            if foldable and not _is_hooked(conv) and not _is_hooked(layer):  # type: ignore[arg-type]
-                fused[-1] = partial(self._conv_norm, conv, layer)  # type: ignore[arg-type]
+        while layers:
+            kinds = [None if _is_hooked(layer) else type(layer) for layer in layers[:3]]
+            conv = layers[0]
+            plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
+            if plain and kinds[:2] == [nn.Conv2d, nn.BatchNorm2d] and conv.padding not in _WORDS:
+                count = 3 if kinds[-1] in ACTIVATIONS else 2
+                fused.append(partial(self._conv_norm, *[*layers[:count], nn.Identity()][:3]))
+                layers = layers[count:]
             else:
-                fused.append(layer)
+                fused.append(layers.pop(0))
         return fused
 
-    def _conv_norm(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-        if self._measured is not None:
-            self._folded.pop((conv, norm), None)
-            return norm(conv(x))
-        if (conv, norm) not in self._folded:
-            assert norm.running_mean is not None and norm.running_var is not None
-            weight, bias = nn.utils.fuse_conv_bn_weights(
-                conv.weight,
-                conv.bias,
-                norm.running_mean,
-                norm.running_var,
-                norm.eps,
-                norm.weight,
-                norm.bias,
-            )
-            dtype = torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else weight.dtype
-            self._folded[conv, norm] = weight.to(dtype), bias.to(dtype)
-        return conv._conv_forward(x, *self._folded[conv, norm])
+    def _conv_norm(self, conv: Any, norm: Any, activation: nn.Module, x: Tensor) -> Tensor:
+        if self.is_measuring:
+            x = conv(x)
+            if self._replayed or not suits_onednn(x, x.dtype):
+                return activation(norm(x))
+            self._measure(norm, (x,))
+            return scale_and_activate(x, *_as_line(norm), activation)
+        if self._replayed:
+            return activation(conv._conv_forward(x, *_fold(conv, norm, compute_type(x))))
+        made, key = self._folded[norm], (conv, activation, x.shape[1:], x.stride(1))
+        if key not in made:
+            made[key] = Frozen(conv, *_fold(conv, norm, compute_type(x)), activation, x)
+        return made[key](x)
 
 
-def path_statistics(network: nn.Module, images: Tensor) -> dict[str, Tensor]:
-    """The entries of a stand-alone network's state that calibrating it on `images` would set."""
-    twin = copy.deepcopy(network).eval().to(images.device)
-    with torch.inference_mode(), Calibration(twin).measuring():
-        twin(images)
-    state = twin.state_dict()
-    return {name: state[name] for name in state if name.endswith(("running_mean", "running_var"))}
+def _as_line(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """What it multiplies each channel by, and then adds."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = torch.rsqrt(norm.running_var + norm.eps)
+    scale = scale if norm.weight is None else scale * norm.weight
+    bias = -norm.running_mean * scale
+    return scale, bias if norm.bias is None else bias + norm.bias
+
+
+def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scale, bias = _as_line(norm)
+    bias = bias if conv.bias is None else bias + conv.bias * scale
+    return (conv.weight * scale[:, None, None, None]).to(dtype), bias.to(dtype)
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The fp32 mean and biased variance of each channel of [images, channels, ...]."""
+    if torch.compiler.is_compiling():  # in a form that it can fuse
+        return torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)[::-1]
     channels, groups = x.shape[1], 1
     if x.is_cpu and (pixels := x.movedim(1, -1)).is_contiguous():
         # With few channels torch's kernel leaves its vectors empty, so rows hold several pixels.

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Precision = Literal["auto", "fp32", "bf16"]
 Arrays = dict[str, np.ndarray]
@@ -16,21 +16,29 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_precision(
-    wanted: Precision, network: nn.Module, device: torch.device, *, training: bool
+    wanted: Precision, device: torch.device, *, launch_bound: bool = False
 ) -> Precision:
-    """Resolve `auto`. A rule decides, not a timer, so that equal runs get equal results."""
+    """Resolve `auto`. A rule decides, not a timer, so that equal runs get equal results.
+
+    `launch_bound` is for eager training, whose time on a GPU goes to launching kernels.
+    """
     if wanted != "auto":
         return wanted
-    if device.type == "cuda":  # a training step there is bound by kernel launches, not arithmetic
-        pays = torch.cuda.is_bf16_supported(including_emulation=False) and not training
-    else:  # oneDNN has no fast bf16 gradients for most depthwise convolutions
-        grouped = any(isinstance(m, nn.Conv2d) and m.groups > 1 for m in network.modules())
-        pays = torch.cpu._is_avx512_bf16_supported() and not (training and grouped)
+    if device.type == "cuda":
+        pays = torch.cuda.is_bf16_supported(including_emulation=False) and not launch_bound
+    else:
+        pays = torch.cpu._is_avx512_bf16_supported()
     return "bf16" if pays else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+    """Without its cache of cast weights, which a CUDA graph cannot hold."""
+    return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """The type in which a convolution would now run on `x`."""
+    return torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 def dedicate_process(threads: int) -> None:

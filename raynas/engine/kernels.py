@@ -1,35 +1,54 @@
 """Faster routes to the same results, for layers that torch runs slowly."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raynas.engine.depthwise import Depthwise, has_slow_gradients
+from raynas.engine.device import compute_type
+from raynas.networks.blocks import ChannelSplit
 
-@contextmanager
-def fast_kernels(network: nn.Module) -> Iterator[None]:
-    """The routes apply within the block only, so the network can still be copied and exported."""
-    routes: list[tuple[nn.Module, str, Any]] = []
+Route = tuple[nn.Module, str, Any]  # a module, one of its methods, and what stands in for it
+
+
+def kernel_routes(network: nn.Module) -> list[Route]:
+    routes: list[Route] = []
     for m in network.modules():
         if type(m) is nn.AvgPool2d and m.kernel_size != m.stride and not m.ceil_mode:
             routes.append((m, "forward", partial(_average, m, {})))
+        elif type(m) is nn.AdaptiveAvgPool2d and m.output_size in (1, (1, 1)):
+            routes.append((m, "forward", partial(_average_all, m)))
+        elif type(m) is ChannelSplit:
+            routes.append((m, "forward", partial(_deal, m)))
         elif type(m) is nn.Conv2d and m.dilation == (1, 1) and m.padding_mode == "zeros":
             routes.append((m, "_conv_forward", partial(_convolve, m)))
+    return routes
+
+
+@contextmanager
+def routed(routes: list[Route]) -> Iterator[None]:
+    """The routes apply within the block only."""
+    before = [vars(module).get(method) for module, method, _ in routes]
     for module, method, route in routes:
         vars(module)[method] = route
     try:
         yield
     finally:
-        for module, method, _ in routes:
+        for (module, method, _), own in zip(routes, before, strict=True):
             del vars(module)[method]
+            if own:
+                vars(module)[method] = own
 
 
 def _average(pool: nn.AvgPool2d, made: dict[object, tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
     """On a CPU, a depthwise convolution sums overlapping windows several times as fast."""
-    if not x.is_cpu or x.ndim != 4:
+    if not x.is_cpu or x.ndim != 4 or torch.compiler.is_compiling():
         return nn.AvgPool2d.forward(pool, x)
     channels = x.shape[1]
 
@@ -46,10 +65,40 @@ def _average(pool: nn.AvgPool2d, made: dict[object, tuple[Tensor, Tensor]], x: T
     return window_sums(x, window).div_(divisors)
 
 
+def _average_all(pool: nn.AdaptiveAvgPool2d, x: Tensor) -> Tensor:
+    """torch's own takes a mean, which copies bf16 to fp32, and whose gradient loses the layout."""
+    if not x.is_cpu or x.ndim != 4:
+        return nn.AdaptiveAvgPool2d.forward(pool, x)
+    return functional.avg_pool2d(x, x.shape[2:])
+
+
+def _deal(split: ChannelSplit, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Two bf16 channels are one 32-bit integer, which a CPU splits far faster than it gathers."""
+    pixels = x.movedim(1, -1)
+    packed = x.is_cpu and x.dtype == torch.bfloat16 and pixels.is_contiguous()
+    if x.requires_grad or not packed or torch.compiler.is_compiling() or sys.byteorder == "big":
+        return ChannelSplit.forward(split, x)
+    pairs = pixels.view(torch.int32)
+    even, odd = (half.to(torch.int16).view(x.dtype).movedim(-1, 1) for half in (pairs, pairs >> 16))
+    return even, odd
+
+
 def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """On a small map, drop the rim of the kernel that only ever meets padding."""
+    weight, padding = without_rim(conv, x, weight)
+    learning = weight.requires_grad and torch.is_grad_enabled()
+    if learning and x.is_cpu and x.ndim == 4 and has_slow_gradients(conv, weight, padding):
+        dtype = compute_type(x)
+        x = Depthwise.apply(x.to(dtype), weight.to(dtype), conv.stride[0])
+        return x if bias is None else x + bias.to(dtype)[:, None, None]
+    return functional.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def without_rim(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> tuple[Tensor, Any]:
+    """The weight and padding without the kernel's rim that, on a small map, only meets padding."""
     padding = conv.padding
-    if not isinstance(padding, str) and x.shape[-1] <= padding[1] * conv.stride[1]:
+    if isinstance(padding, str) or conv.dilation != (1, 1):
+        return weight, padding
+    if x.shape[-1] <= padding[1] * conv.stride[1]:
         rim = min(
             min(pad - (side + 2 * pad - kernel) // stride * stride, kernel - pad - side)
             for side, kernel, pad, stride in zip(
@@ -57,5 +106,5 @@ def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -
             )
         )
         if rim > 0:
-            weight, padding = weight[..., rim:-rim, rim:-rim], tuple(p - rim for p in padding)
-    return functional.conv2d(x, weight, bias, conv.stride, padding, 1, conv.groups)
+            return weight[..., rim:-rim, rim:-rim], tuple(p - rim for p in padding)
+    return weight, padding

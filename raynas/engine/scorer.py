@@ -1,50 +1,47 @@
 """Scoring paths with a supernet's weights, each path with its own batch-norm statistics."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from raynas.data.dataset import Dataset, Images
+from raynas.data.dataset import Dataset
+from raynas.data.images import Images
 from raynas.data.splits import TRAIN, VALIDATION
+from raynas.engine.acceleration import Accelerator, EngineSettings
 from raynas.engine.calibration import Calibration, is_plain_sequence
-from raynas.engine.device import (
-    Arrays,
-    Precision,
-    as_input,
-    autocast,
-    choose_precision,
-    to_tensors,
-)
-from raynas.engine.kernels import fast_kernels
-from raynas.engine.metrics import Metric, Score, classification
+from raynas.engine.device import Arrays, as_input, autocast, choose_precision, to_tensors
+from raynas.engine.metrics import Metric, Score, classification, hits
+from raynas.engine.objectives import Objective, own_values
+from raynas.engine.racing import MARKS, Race
 from raynas.errors import RaynasError
-from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
 
-_BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
+_BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**26}
+_GOLDEN = (5**0.5 - 1) / 2
 
 
-class ScoringSettings(Section):
+class ScoringSettings(EngineSettings):
     calibration_images: int = Field(default=500, ge=2)
     """The training images that give a path its batch-norm statistics, as one batch."""
     validation_images: PositiveInt = 1000
     """The size of the fixed subset of the validation split that scores every path."""
     block: PositiveInt | None = None
-    """The validation images in one forward pass. Default: from the image size and the device."""
+    """The most validation images in one pass. Default: by the image size, device and memory."""
     cache_mb: NonNegativeInt = 1024
     """Each actor's memory for the outputs of layers that several paths share."""
-    precision: Precision = "auto"
-    """`fp32`, `bf16`, or `auto` for bf16 where it is faster."""
 
     def images(self, dataset: Dataset, seed: int) -> tuple[Images, Images]:
         """A run's fixed calibration batch and validation subset."""
@@ -61,10 +58,13 @@ def default_block(shape: tuple[int, int, int], device_type: str) -> int:
 
 @dataclass
 class _Prefix:
-    """What the first `depth` stages of a path make of each batch: calibration, then validation."""
+    """What the first `depth` stages of a path make of each batch: calibration, then validation.
+
+    It holds as many batches as any of its paths has needed.
+    """
 
     depth: int
-    size: int = 0  # in bytes, once it is complete
+    size: int  # in bytes, once it is complete
     batches: list[Any] = field(default_factory=list)
 
 
@@ -82,28 +82,45 @@ class Scorer:
     ) -> None:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         to_channels_last(self.supernet.to(device))
-        self._cache_mb, self._device, self._metric = settings.cache_mb, device, metric
-        self.precision = choose_precision(settings.precision, supernet, device, training=False)
+        self._source, self._cache_mb = supernet, settings.cache_mb
+        self._device, self._metric = device, metric
+        self.precision = choose_precision(settings.precision, device)
+        self.accelerator = Accelerator(self.supernet, supernet.shape, settings, device)
         self._stages, self._choices = _split_into_stages(self.supernet)
-        self._calibration = Calibration(nn.ModuleList(self._stages))
+        stages = nn.ModuleList(self._stages)
+        self._calibration = Calibration(stages, self.accelerator.active)
+        self.accelerator.take_over(stages, lambda: self._calibration.is_measuring)
+
+        # Any first part of this order is spread evenly over the images, and so over the classes.
+        order = np.argsort(np.arange(len(validation)) * _GOLDEN % 1)
         block = settings.block or default_block(supernet.shape, device.type)
         self._pixels = [
             torch.tensor(calibration.pixels, device=device),
-            *torch.tensor(validation.pixels, device=device).split(block),
+            *torch.tensor(validation.pixels[order], device=device).split(block),
         ]
-        self._labels = torch.tensor(validation.labels, device=device)
+        self._labels = torch.tensor(validation.labels[order], device=device)
+        self._as_given = torch.tensor(np.argsort(order), device=device)
+        self._marks = -(-np.arange(1, MARKS + 1) * len(validation) // MARKS)
 
     def load(self, weights: Arrays) -> None:
         self.supernet.load_state_dict(to_tensors(weights))
 
-    def score(self, paths: Sequence[Path]) -> list[Score]:
+    def score(
+        self,
+        paths: Sequence[Path],
+        race: Race | None = None,
+        objectives: Mapping[str, Objective] | None = None,
+    ) -> list[Score]:
         """When memory runs out, the cache shrinks. The images never do: scores depend on them."""
-        functions = [self.supernet.space.function(path) for path in paths]
         scores: dict[Path, Score] = {}
-        while left := [p for p, f in zip(paths, functions, strict=True) if f not in scores]:
+        while left := [path for path in paths if path not in scores]:
             try:
-                for function, outputs in self._run_all(left):
-                    scores[function] = self._metric(outputs, self._labels)
+                for twins, outputs, verdict in self._run_all(left, race):
+                    score = self._metric(outputs, self._labels[: len(outputs)])
+                    score = Score(*(verdict or score[:2]), score.loss, self._trail(outputs))
+                    for path in twins:
+                        own = self._own(objectives, path, outputs) if objectives else ()
+                        scores[path] = score._replace(own=own)
             except torch.OutOfMemoryError:
                 if not self._cache_mb:
                     raise RaynasError(
@@ -111,54 +128,81 @@ class Scorer:
                         "scoring.calibration_images, scoring.block or cluster.evaluators_per_gpu"
                     ) from None
                 self._cache_mb //= 4
-        return [scores[function] for function in functions]
+        return [scores[path] for path in paths]
 
     def outputs(self, path: Path) -> Tensor:
         """The path's outputs on the validation images. `self.supernet` keeps its statistics."""
-        [(_, outputs)] = self._run_all([path])
-        return outputs
+        [(_, outputs, _)] = self._run_all([path], None)
+        return outputs[self._as_given]
 
-    def _run_all(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Tensor]]:
-        """Walk the trie of the paths' stages depth first, running each function once."""
-        functions = {self.supernet.space.function(path): path for path in paths}
+    def _trail(self, outputs: Tensor) -> tuple[float, ...]:
+        marks = self._marks[self._marks <= len(outputs)]
+        counts = hits(outputs, self._labels[: len(outputs)]).cumsum(0).numpy(force=True)
+        return tuple((counts[marks - 1] / marks).tolist())
+
+    def _own(
+        self, objectives: Mapping[str, Objective], path: Path, outputs: Tensor
+    ) -> tuple[float, ...]:
+        return own_values(
+            objectives,
+            partial(self._source.extract, path, self.supernet),
+            architecture=self.supernet.space.architecture(path),
+            logits=outputs[self._as_given].cpu(),
+            labels=self._labels[self._as_given].cpu(),
+            **self.supernet.space.cost(path),
+        )
+
+    def _run_all(
+        self, paths: Sequence[Path], race: Race | None
+    ) -> Iterator[tuple[list[Path], Tensor, tuple[float, float] | None]]:
+        """Walk the trie of the paths' stages depth first, running each function once.
+
+        Gives the function's paths, its outputs, and the race's verdict if that cut them short.
+        """
+        functions = defaultdict(list)
+        for path in paths:
+            functions[self.supernet.space.function(path)].append(path)
         keys = {f: [[f[choice] for choice in stage] for stage in self._choices] for f in functions}
         order = sorted(functions, key=keys.__getitem__)
         shared = [_common_length(keys[a], keys[b]) for a, b in pairwise(order)]
         stack: list[_Prefix] = []
-        with fast_kernels(self.supernet):
+        with self.accelerator.applied():
             for index, function in enumerate(order):
                 while stack and stack[-1].depth > shared[index - 1]:
                     stack.pop()
-                self.supernet.select(functions[function])
+                self.supernet.select(functions[function][0])
                 forks = set(accumulate(shared[index:], min))  # where later paths leave this one
-                yield function, self._run(stack, forks)
+                judge = partial(race.verdict, function) if race else None
+                yield functions[function], *self._run(stack, forks, judge)
 
-    def _run(self, stack: list[_Prefix], forks: set[int]) -> Tensor:
-        """Finish the selected path from the top of the stack, and push its forks that fit."""
-        start = stack[-1] if stack else None
-        kept: dict[int, _Prefix] = {}
-        room = self._cache_mb * 2**20 - sum(prefix.size for prefix in stack)
-        scale = sum(map(len, self._pixels)) / len(self._pixels[0])
-
-        def forward(batch: int) -> Tensor:
-            nonlocal room
-            # Cached tensors are only ever copied, because a stage may work in place.
-            x = _copy(start.batches[batch]) if start else as_input(self._pixels[batch])
-            for depth in range(start.depth + 1 if start else 1, len(self._stages) + 1):
-                x = self._stages[depth - 1](x)
-                if batch == 0 and depth in forks and (size := int(_bytes(x) * scale)) <= room:
-                    kept[depth] = _Prefix(depth, size)
-                    room -= size
-                if depth in kept:
-                    kept[depth].batches.append(_copy(x))
-            return x
-
+    def _run(
+        self, stack: list[_Prefix], forks: set[int], judge: Callable[..., Any] | None
+    ) -> tuple[Tensor, tuple[float, float] | None]:
+        outputs, verdict = [], None
         with torch.inference_mode(), autocast(self._device, self.precision):
             with self._calibration.measuring():
-                forward(0)
-            outputs = torch.cat([forward(batch) for batch in range(1, len(self._pixels))])
-        stack += kept.values()
-        return outputs.float()
+                self._forward(stack, forks, 0)
+            for batch in range(1, len(self._pixels)):
+                outputs.append(self._forward(stack, forks, batch).float())
+                if judge and (verdict := judge(self._trail(torch.cat(outputs)))):
+                    break
+        return torch.cat(outputs), verdict
+
+    def _forward(self, stack: list[_Prefix], forks: set[int], batch: int) -> Tensor:
+        """Finish a batch from the deepest prefix that has it. The first pushes forks that fit."""
+        start = next((p for p in reversed(stack) if batch < len(p.batches)), None)
+        # Cached tensors are only ever copied, because a stage may work in place.
+        x = _copy(start.batches[batch]) if start else as_input(self._pixels[batch])
+        for depth in range(start.depth + 1 if start else 1, len(self._stages) + 1):
+            x = self._stages[depth - 1](x)
+            if batch == 0 and depth in forks:
+                size = _bytes(x) * sum(map(len, self._pixels)) // len(self._pixels[0])
+                if size + sum(prefix.size for prefix in stack) <= self._cache_mb * 2**20:
+                    stack.append(_Prefix(depth, size))
+            for prefix in stack:
+                if prefix.depth == depth:
+                    prefix.batches.append(_copy(x))
+        return x
 
 
 def _split_into_stages(supernet: Supernet) -> tuple[list[nn.Sequential], list[list[int]]]:

@@ -51,6 +51,15 @@ def scaled(widths: Sequence[int], factor: float) -> list[int]:
     return [max(round(width * factor / 4), 1) * 4 for width in widths]
 
 
+class ChannelSplit(nn.Module):
+    """The even channels and the odd ones."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # Along the last axis, so that the gradient stays channels-last.
+        even, odd = x.movedim(1, -1).unflatten(-1, (-1, 2)).unbind(-1)
+        return even.movedim(-1, 1), odd.contiguous().movedim(-1, 1)
+
+
 class SqueezeExcite(nn.Module):
     """Scales each channel by a gate, which `layers` compute from the channels' means."""
 

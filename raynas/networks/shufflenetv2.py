@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from raynas.networks.blocks import (
     Activation,
+    ChannelSplit,
     SqueezeExcite,
     conv_norm,
     conv_norm_relu,
@@ -48,6 +49,7 @@ class ShuffleBlock(nn.Module):
             return conv_norm(before, before, kernel, stride, groups=before) + pointwise
 
         self.side = unit(inputs, inputs, stride) if first else None
+        self.split = ChannelSplit()
         if kind == _XCEPTION:
             self.main = unit(inputs, middle, stride) + unit(middle, middle) + unit(middle, last)
         else:
@@ -57,10 +59,8 @@ class ShuffleBlock(nn.Module):
             self.main.append(_excitation(last))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.side is not None:
-            return torch.cat([self.side(x), self.main(x)], 1)
-        even, odd = x.unflatten(1, (-1, 2)).unbind(2)
-        return torch.cat([even, self.main(odd)], 1)
+        side, x = (self.side(x), x) if self.side is not None else self.split(x)
+        return torch.cat([side, self.main(x)], 1)
 
 
 def shufflenetv2(

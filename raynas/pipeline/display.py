@@ -37,6 +37,7 @@ class Display(Progress):
         self.status: dict[str, Any] = {"stage": "starting"}  # for `raynas status`
         self._bars = {work: self.add_task(work, total=None) for work in (TRAINING, SCORING)}
         self._restarts = 0
+        self._noted: set[str] = set()
 
     def reach(self, work: str, completed: int, total: int) -> None:
         self.update(self._bars[work], completed=completed, total=total)
@@ -60,12 +61,21 @@ class Display(Progress):
         self.status["stage"] = "starting"
         self.say(f"Starting the workers anew from step {step}: {shorten(cause, 100)}")
 
+    def note(self, notes: Sequence[str]) -> None:
+        """Each reason once, however many options it holds for."""
+        for note in notes:
+            if (reason := note.rpartition(": ")[2]) not in self._noted:
+                self._noted.add(reason)
+                self.say(f"Note: {note}")
+
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
 
 
 def front_table(front: Sequence["Network"]) -> Table:
-    table = Table("#", "accuracy", "MACs", "params", box=None)
+    timed = [name for name in ("latency", "measured_latency") if getattr(front[0], name)]
+    headings = [name.replace("_latency", "") for name in timed]
+    table = Table("#", "accuracy", "MACs", "params", *headings, *front[0].objectives, box=None)
     table.add_column("options", overflow="fold")
     for index, network in enumerate(front):
         table.add_row(
@@ -73,6 +83,8 @@ def front_table(front: Sequence["Network"]) -> Table:
             f"{network.accuracy:.1%}\N{NO-BREAK SPACE}±{100 * network.standard_error:.1f}",
             format_quantity(network.macs),
             format_quantity(network.params),
+            *(f"{getattr(network, name):.3g}ms" for name in timed),
+            *(f"{value:.4g}" for value in network.objectives.values()),
             " ".join(network.architecture.values()),
         )
     return table

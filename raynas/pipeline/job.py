@@ -1,52 +1,56 @@
 """One driver's part of a run: its checked inputs, and its actors, started anew when one is lost."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
 
 from raynas.cluster.actors import ScoringJob
-from raynas.cluster.failures import Lost, Regroup, fetch
-from raynas.cluster.layout import resolve
+from raynas.cluster.failures import Lost, Regroup
+from raynas.cluster.layout import ClusterSettings, resolve
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.shipping import serialise
 from raynas.cluster.start import connect
 from raynas.cluster.workers import Blueprint, Workers
-from raynas.data.dataset import Dataset
-from raynas.data.splits import SPLIT_NAMES, TEST, TRAIN
+from raynas.data.splits import SPLIT_NAMES, TRAIN
+from raynas.engine.acceleration import fusion_pays
 from raynas.engine.device import to_arrays
 from raynas.engine.scorer import default_block
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
+from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
 from raynas.pipeline.settings import Settings
 from raynas.pipeline.stages import Pipeline, stage_bounds
+from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
+from raynas.space.space import LATENCY, UNITS
 from raynas.store.folder import Folder
-from raynas.store.run import Manifest, Run, put_arrays, put_table
-from raynas.supernet.supernet import Supernet
+from raynas.store.run import Manifest, Run, put, put_arrays, put_table
 
 _MOST_LOSSES = 8  # in a row, with nothing saved between them
 
 
 class Job:
-    def __init__(
-        self, settings: Settings, dataset: Dataset, supernet: Supernet, display: Display
-    ) -> None:
-        self._settings, self._dataset = settings, dataset
-        self._supernet, self._display = supernet, display
+    def __init__(self, settings: Settings, inputs: Inputs, display: Display) -> None:
+        self._settings, self._inputs, self._display = settings, inputs, display
+        self._dataset, self._supernet = dataset, supernet = inputs.dataset, inputs.supernet
         self._train = dataset.split(TRAIN)
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
         self._scoring_images = settings.scoring.images(dataset, settings.seed)
         supernet.normalize.fit(self._scoring_images[0].pixels)
         display.say(f"Data: {dataset.describe()}")
-        display.say(
-            f"Space: {supernet.space.size:,} paths of {format_quantity(feasible.smallest[0])} to "
-            f"{format_quantity(feasible.largest[0])} MACs"
-        )
+        ends = zip(supernet.space.cost_names, feasible.smallest, feasible.largest, strict=True)
+        ranges = {name: pair for name, *pair in ends}
+        text = " to ".join(map(format_quantity, ranges["macs"])) + " MACs"
+        if inputs.latency:
+            times = " to ".join(f"{time / UNITS[LATENCY]:.3g}" for time in ranges[LATENCY])
+            text += f" and {times} ms on {inputs.latency.machine}"
+        display.say(f"Space: {supernet.space.size:,} paths of {text}")
 
     @contextmanager
     def connected(self, address: str | None) -> Iterator[None]:
@@ -54,16 +58,41 @@ class Job:
         with connect(address) as private:
             settings, shape = self._settings, self._dataset.shape
             batch = min(settings.training.batch, len(self._train))
-            cluster = resolve(settings.cluster, batch, can_grow=not private)
-            block = settings.scoring.block or default_block(shape, cluster.device)
+            streamed = self._dataset.streamed
+            cluster = resolve(settings.cluster, batch, can_grow=not private, streamed=streamed)
             self._settings = settings.changed(
-                {"cluster": cluster.model_dump(), "data.size": shape[1:], "scoring.block": block}
+                {
+                    "cluster": cluster.model_dump(),
+                    "data": {"size": shape[1:], "stream": streamed},
+                    "scoring.block": settings.scoring.block or default_block(shape, cluster.device),
+                    **self._fusion(cluster),
+                }
             )
             yield
 
+    def _fusion(self, cluster: ClusterSettings) -> dict[str, bool]:
+        """Resolves `fuse: auto` by the work that each trainer has ahead."""
+        settings, feasible = self._settings, self._feasible
+        macs = feasible.space.costs(feasible.sample(64, stream(settings.seed, "fusion")))[
+            :, 0
+        ].mean()
+        paths = (len(self._bounds) - 2) * settings.shrinking.paths + settings.search.evaluations
+        passes = {
+            "training": 3 * self._bounds[-1] * settings.training.batch,
+            "scoring": paths * sum(map(len, self._scoring_images)),
+        }
+        return {
+            f"{name}.fuse": fusion_pays(
+                self._supernet, count * macs / cluster.ranks(), cluster.device
+            )
+            for name, count in passes.items()
+            if getattr(settings, name).fuse == "auto"
+        }
+
     def create_run(self, folder: Folder) -> Run:
-        dataset = self._dataset
-        splits = pa.table({"name": dataset.names, "split": np.take(SPLIT_NAMES, dataset.splits)})
+        dataset, table = self._dataset, self._inputs.latency
+        names = pa.array(dataset.names(), pa.string())
+        splits = pa.table({"name": names, "split": pa.array(SPLIT_NAMES).take(dataset.splits)})
         manifest = Manifest(
             settings=self._settings.model_dump(mode="json"),
             shape=dataset.shape,
@@ -72,12 +101,14 @@ class Job:
             space_fingerprint=self._supernet.fingerprint(),
             splits=put_table(folder, "splits", splits),
             checkpoint=put_arrays(folder, "checkpoints", to_arrays(self._supernet.state_dict())),
+            latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
         )
         return Run.create(folder, manifest)
 
     def complete(self, run: Run) -> None:
-        record, images, losses = Record(run, self._supernet.space), ray.put(self._train), 0
-        settings = self._settings
+        settings, images, losses = self._settings, ray.put(self._train), 0
+        record = Record(run, self._supernet.space, list(settings.own_objectives))
+        code = serialise(self._supernet), serialise(self._inputs.objectives)
         discriminator = RemoteDiscriminator(
             record.space, settings.discriminator, settings.seed, record.scores
         )
@@ -85,7 +116,7 @@ class Job:
             while run.manifest.statistics is None:
                 before = run.manifest.step, run.manifest.evaluations
                 try:
-                    self._attempt(record, images, discriminator)
+                    self._attempt(record, code, images, discriminator)
                 except Regroup as cause:
                     record.commit()
                     stuck = before == (run.manifest.step, run.manifest.evaluations)
@@ -101,12 +132,16 @@ class Job:
                     raise
 
     def _attempt(
-        self, record: Record, images: ray.ObjectRef, discriminator: RemoteDiscriminator
+        self,
+        record: Record,
+        code: tuple[bytes, bytes],
+        images: ray.ObjectRef,
+        discriminator: RemoteDiscriminator,
     ) -> None:
         run, settings, cluster = record.run, self._settings, self._settings.cluster
         assert cluster.threads
         job = ScoringJob(
-            serialise(self._supernet),
+            *code,
             *self._scoring_images,
             settings.scoring,
             cluster.device,
@@ -119,15 +154,11 @@ class Job:
             workers.start(
                 run.manifest.step, run.arrays(run.manifest.checkpoint), self._display.waiting
             )
-            training, scoring = fetch(workers.trainers[0].precisions.remote())
-            self._settings = settings.changed(
-                {"training.precision": training, "scoring.precision": scoring}
-            )
-            if run.manifest.settings != (resolved := self._settings.model_dump(mode="json")):
-                run.commit(settings=resolved)
+            self._adopt(workers.tuned(), run)
+            training, scoring = self._settings.training, self._settings.scoring
             self._display.say(
                 f"Trainers: {len(workers.trainers)}, each with {cluster.slot()}, training in "
-                f"{training} and scoring in {scoring}"
+                f"{training.precision} and scoring in {scoring.precision}"
             )
             pipeline = Pipeline(
                 record,
@@ -139,10 +170,22 @@ class Job:
                 self._display,
             )
             try:
-                pipeline.complete(self._dataset.split(TEST))
+                pipeline.complete(self._inputs)
             except KeyboardInterrupt:
                 with suppress(Lost):
                     pipeline.save()
                 raise
         finally:
             workers.stop()
+
+    def _adopt(self, tuned: dict[str, Any], run: Run) -> None:
+        """Store what the trainers chose. If memory is short, all actors must start with it."""
+        before, self._settings = self._settings, self._settings.changed(tuned)
+        if run.manifest.settings != (resolved := self._settings.model_dump(mode="json")):
+            run.commit(settings=resolved)
+        micro_batch, block = tuned["training.micro_batch"], tuned["scoring.block"]
+        share = math.ceil(before.training.batch / before.cluster.ranks())
+        if block != before.scoring.block or micro_batch < min(
+            before.training.micro_batch or share, share
+        ):
+            raise Regroup(f"memory holds {micro_batch} images in training and {block} in scoring")

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from raynas.cluster.pool import Pool
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.engine.metrics import Score
-from raynas.pipeline.record import Record, minimised
+from raynas.pipeline.record import Record, minimised, score_columns
 from raynas.pipeline.settings import Settings
 from raynas.searchers.nsga2 import NSGA2Search
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
-from raynas.space.space import COSTS, Path
+from raynas.space.space import Path
 
 
 class Scoring:
@@ -28,7 +28,8 @@ class Scoring:
     ) -> None:
         self._step, self._record, self._pool = step, record, pool
         self._discriminator, self._progress = discriminator, progress
-        self._function = record.space.function
+        # A user's objective may tell apart paths that compute the same.
+        self._function: Callable[[Path], Path] = tuple if record.own else record.space.function
         self.known = record.scores[step]
         self._paid = {self._function(path): score for path, score in self.known.items()}
         self._awaiting: dict[Path, list[Path]] = {}  # by function
@@ -41,7 +42,7 @@ class Scoring:
 
     def search(self, feasible: Feasible, shrunk: Shrunk, settings: Settings) -> None:
         """PDNAS, Eq. 12."""
-        search, objectives = settings.search, settings.objectives
+        search, objectives = settings.search, settings.objective_names
         rng = stream(settings.seed, "search")
         searcher = RandomSearch(feasible, rng, shrunk)
         if search.algorithm == "nsga2":
@@ -55,8 +56,8 @@ class Scoring:
 
         def tell(paths: Sequence[Path]) -> None:
             if paths:
-                columns = dict(zip(COSTS, feasible.space.costs(paths).T, strict=True))
-                columns["accuracy"] = [self.known[path].accuracy for path in paths]
+                scores = [self.known[path] for path in paths]
+                columns = score_columns(feasible.space, paths, scores, self._record.own)
                 searcher.tell(paths, minimised(columns, objectives))
 
         if not search.asynchronous:  # a resumed run asks for the same paths, and finds them known

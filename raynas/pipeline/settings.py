@@ -15,16 +15,28 @@ from pydantic import (
 )
 
 from raynas.cluster.layout import ClusterSettings
-from raynas.data.dataset import DataSettings
+from raynas.data.sources import KINDS, DataSettings
 from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.discriminator.labels import Labelling
+from raynas.engine.latency import LatencySettings
+from raynas.engine.metrics import Score
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
-from raynas.errors import RaynasError
+from raynas.errors import RaynasError, suggest
+from raynas.pipeline.imports import import_path
 from raynas.schema import Section, explain
 from raynas.space.limits import Limits
+from raynas.space.space import COSTS, LATENCY
 
-Objective = Literal["accuracy", "macs", "params"]
+OBJECTIVES = ("accuracy", *COSTS, LATENCY)
+_COLUMNS = (*OBJECTIVES, *Score._fields, "architecture", "step", "measured_latency", "weights")
+
+
+def objective_name(objective: Any) -> str:
+    """Its column, from a name, an import path or a function."""
+    if isinstance(objective, str):
+        return objective.rpartition(":")[2]
+    return getattr(objective, "__name__", type(objective).__name__)
 
 
 class ShrinkingSettings(Section):
@@ -40,6 +52,8 @@ class ShrinkingSettings(Section):
     """Eq. 9: the share of paths that is drawn from the whole space all the same."""
     bands: PositiveInt = 4
     """If a cost is an objective, paths compete within so many ranges of it. The paper has 1."""
+    racing: bool = True
+    """With about 200 paths or more, stop scoring each as soon as its label is clear."""
 
 
 class SearchSettings(Section):
@@ -58,12 +72,13 @@ class Settings(Section):
     space: str | None = "nasbench-macro"
     """A built-in space, `module:function` or `file.py:function`."""
     scale: dict[str, JsonValue] = Field(default_factory=dict)
-    """Further arguments of the space's function; the built-in ones take `width` and `depth`."""
+    """Further arguments of the space's function, such as `width`."""
     method: Literal["pdnas", "spos"] = "pdnas"
     """`pdnas`, or `spos` for the same search without shrinking."""
-    objectives: tuple[Objective, ...] = ("accuracy", "macs")
-    """What the front trades off: `accuracy`, and any of `macs` and `params`."""
+    objectives: tuple[str, ...] = ("accuracy", "macs")
+    """What the front trades `accuracy` against: `macs`, `params`, `latency`, `file.py:function`."""
     limits: Limits = Limits()
+    latency: LatencySettings = LatencySettings()
     seed: NonNegativeInt = 0
     """Decides the splits, the initial weights and every later draw."""
     checkpoint_seconds: PositiveFloat = 60
@@ -79,22 +94,51 @@ class Settings(Section):
     @classmethod
     def _listed(cls, objectives: Any) -> Any:
         if isinstance(objectives, str):
-            return [name.strip() for name in objectives.split(",")]
-        return objectives
+            objectives = [name.strip() for name in objectives.split(",")]
+        if not isinstance(objectives, list | tuple):
+            return objectives
+        return [import_path(entry) or f":{objective_name(entry)}" for entry in objectives]
 
     @field_validator("objectives")
     @classmethod
-    def _accuracy_first(cls, objectives: tuple[Objective, ...]) -> tuple[Objective, ...]:
+    def _accuracy_first(cls, objectives: tuple[str, ...]) -> tuple[str, ...]:
+        taken = list(_COLUMNS)
+        for entry in objectives:
+            if ":" not in entry and entry not in OBJECTIVES:
+                way_out = f"{suggest(entry, OBJECTIVES)} (your own is given as file.py:function)"
+                raise ValueError(f"there is no objective {entry!r}; {way_out}")
+            if ":" in entry:
+                if (name := objective_name(entry)) in taken:
+                    raise ValueError(f"the name {name!r} is taken; rename that function")
+                taken.append(name)
         return tuple(dict.fromkeys(("accuracy", *objectives)))
 
     @property
+    def objective_names(self) -> list[str]:
+        return list(map(objective_name, self.objectives))
+
+    @property
+    def own_objectives(self) -> dict[str, str]:
+        """By name, each one's import path, or `:name` if it has none."""
+        return {objective_name(entry): entry for entry in self.objectives if ":" in entry}
+
+    @property
+    def needs_latency(self) -> bool:
+        return LATENCY in self.objectives or self.limits.latency is not None
+
+    @property
+    def reading(self) -> DataSettings:
+        """Random crops are cut from the original images, so those are streamed."""
+        cropped = self.training.crop < 1
+        return self.data.model_copy(update={"stream": True}) if cropped else self.data
+
+    @property
     def labelling(self) -> Labelling:
-        shrinking, costs = self.shrinking, self.objectives[1:]
-        return (
-            Labelling(shrinking.ratio, shrinking.bands, costs[0])
-            if costs
-            else Labelling(shrinking.ratio)
-        )
+        shrinking, others = self.shrinking, self.objectives[1:]
+        if not others:
+            return Labelling(shrinking.ratio)
+        cost = next((name for name in others if name in OBJECTIVES), "macs")
+        return Labelling(shrinking.ratio, shrinking.bands, cost)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         return parse_settings(self.model_dump(), changes)
@@ -113,9 +157,7 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
                 value = {**values[section], **value}
             values[section] = value
     if isinstance(values["data"], Mapping) and "source" not in values["data"]:
-        raise RaynasError(
-            "no data was given: name a folder of class folders, a Parquet file or 'digits'"
-        )
+        raise RaynasError(f"no data was given: name {KINDS}")
     try:
         return Settings.model_validate(values)
     except ValidationError as error:

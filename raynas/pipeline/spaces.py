@@ -1,12 +1,8 @@
 """From what a user calls a space (a name, an import path, a function or a module) to a supernet."""
 
 import copy
-import importlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -15,6 +11,7 @@ from torch import nn
 
 from raynas.errors import RaynasError, suggest
 from raynas.networks import SPACES
+from raynas.pipeline.imports import import_path, imported
 from raynas.schema import explain
 from raynas.seeds import stream
 from raynas.supernet.supernet import Supernet
@@ -24,18 +21,9 @@ SpaceLike = str | nn.Module | Callable[..., nn.Module]
 _NUMBER_OR_TEXT = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
 
 
-def import_path(space: SpaceLike) -> str | None:
-    """What another process can find the space by. Importing a script would run it, so not that."""
-    if isinstance(space, str):
-        file, _, name = space.rpartition(":")
-        return f"{Path(file).expanduser().absolute()}:{name}" if file.endswith(".py") else space
-    if builtin := [name for name, function in SPACES.items() if function is space]:
-        return builtin[0]
-    module = inspect.getmodule(space)
-    name = getattr(space, "__qualname__", "")
-    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not space:
-        return None
-    return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
+def space_name(space: SpaceLike) -> str | None:
+    """What a run stores of it."""
+    return next((name for name, known in SPACES.items() if known is space), import_path(space))
 
 
 def build_supernet(
@@ -62,26 +50,12 @@ def build_supernet(
 def _import(space: str) -> Callable[..., nn.Module]:
     if space in SPACES:
         return SPACES[space]
-    home, colon, name = space.rpartition(":")
-    if not colon:
+    if ":" not in space:
         raise RaynasError(
             f"there is no built-in space {space!r}; {suggest(space, SPACES)} "
             "(your own is given as file.py:function)"
         )
-    file = Path(home) if home.endswith(".py") else None
-    folder = str(file.parent if file else Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(file.stem if file else home)
-        if file and not file.samefile(module.__file__ or ""):
-            raise ImportError(f"{file.stem!r} is also the name of {module.__file__}; rename it")
-        return reduce(getattr, name.split("."), module)  # type: ignore[return-value]
-    except RaynasError:
-        raise
-    except Exception as error:
-        raise RaynasError(f"cannot import the space {space}: {error}") from error
-    finally:
-        sys.path.remove(folder)
+    return imported(space, "space")
 
 
 def _call(

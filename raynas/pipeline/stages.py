@@ -10,10 +10,15 @@ import numpy as np
 from raynas.cluster.failures import Regroup, fetch
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.workers import Workers
-from raynas.data.dataset import Images
+from raynas.data.splits import TEST
+from raynas.discriminator.labels import cost_bands
+from raynas.engine.metrics import Score
+from raynas.engine.racing import Race, count_pilots
 from raynas.errors import RaynasError
 from raynas.pipeline.display import SCORING, TRAINING, Display
-from raynas.pipeline.record import Record, front_of, read_evaluations
+from raynas.pipeline.front import read_front, time_front
+from raynas.pipeline.inputs import Inputs
+from raynas.pipeline.record import Record
 from raynas.pipeline.result import statistics_prefix
 from raynas.pipeline.scoring import Scoring
 from raynas.pipeline.settings import Settings
@@ -21,7 +26,7 @@ from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import as_paths
+from raynas.space.space import Path, as_paths
 from raynas.store.run import parquet_bytes, put_arrays
 
 _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl-C waits for
@@ -67,7 +72,7 @@ class Pipeline:
             SCORING, len(record), labelling + min(settings.search.evaluations, self.space.size)
         )
 
-    def complete(self, test: Images) -> None:
+    def complete(self, inputs: Inputs) -> None:
         shrunk, stages = Shrunk(), len(self.bounds) - 2
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
             self.display.status["stage"] = f"shrinking {stage} of {stages}" if stage else "warm-up"
@@ -76,8 +81,9 @@ class Pipeline:
                 shrunk = self.fit_discriminator(start)
             self.train(start, end, shrunk)
         self.display.status["stage"] = "search"
+        self.workers.score_for(final=True)
         self.scoring().search(self.feasible, shrunk, self.settings)
-        self.finish(test)
+        self.finish(inputs)
         self.display.status["stage"] = "done"
 
     def label(self, step: int, shrunk: Shrunk) -> None:
@@ -85,11 +91,21 @@ class Pipeline:
         if self.step == step:
             rng, count = stream(self.settings.seed, "labels", step), self.settings.shrinking.paths
             paths = RandomSearch(self.feasible, rng, shrunk).ask(count)
-            accuracy = [score.accuracy for score in self.scoring().evaluate(paths)]
+            accuracy = [score.accuracy for score in self.race(paths)]
             self.display.say(
                 f"Step {step}: {len(accuracy)} paths score {min(accuracy):.1%} to "
                 f"{max(accuracy):.1%}, median {np.median(accuracy):.1%}"
             )
+
+    def race(self, paths: list[Path]) -> list[Score]:
+        scoring, (ratio, bands, cost) = self.scoring(), self.settings.labelling
+        pilots = count_pilots(len(paths), bands) if self.settings.shrinking.racing else len(paths)
+        scores = scoring.evaluate(paths[:pilots])
+        if pilots < len(paths):
+            functions = list(map(self.space.function, paths))
+            band = cost_bands(self.space.columns(paths)[cost], bands)
+            self.workers.score_for(Race.of(scores, functions, band, ratio))
+        return scores + scoring.evaluate(paths[pilots:])
 
     def fit_discriminator(self, step: int) -> Shrunk:
         """Algorithm 1, lines 10 and 11."""
@@ -105,7 +121,8 @@ class Pipeline:
         paths = shrunk.pick(batches, end - start, rng)
         while self.step < end:
             began, chunk = time.monotonic(), paths[self.step - start :][: self._steps_per_call]
-            self.workers.train(chunk)
+            _, notes = self.workers.train(chunk)
+            self.display.note(notes)
             self._steps_per_call = int(len(chunk) * _CALL_SECONDS / (time.monotonic() - began)) + 1
             self.step += len(chunk)
             self._progress(TRAINING, len(chunk))
@@ -114,13 +131,18 @@ class Pipeline:
                 raise Regroup("there is room for more trainers")
         self.save()
 
-    def finish(self, test: Images) -> None:
+    def finish(self, inputs: Inputs) -> None:
         """Store the front with its networks' statistics. Only then are the test images used."""
         self.save()
         self.display.reach(SCORING, len(self.record), len(self.record))  # limits may leave fewer
-        front = front_of(read_evaluations(self.run), self.step, self.settings.objectives)
+        if inputs.latency and inputs.latency.is_local():
+            self.run.commit(
+                timings=time_front(self.run, self.settings, inputs.supernet, inputs.latency)
+            )
+        front, test = read_front(self.run, self.settings), inputs.dataset.split(TEST)
         architectures = [json.loads(text) for text in front["architecture"].to_pylist()]
         trainer = self.workers.trainers[0]
+        self.display.note(fetch(trainer.notes.remote()))
         statistics: dict[str, np.ndarray] = {}
         for architecture in architectures:
             arrays = fetch(trainer.statistics.remote(self.space.path(architecture)))

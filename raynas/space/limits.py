@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.space.diagram import END, UNREACHED
-from raynas.space.space import COSTS, Path, Space, as_paths
+from raynas.space.space import UNITS, Path, Space, as_paths
 
 _PREFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
 _GRID_POINTS = 2**14
@@ -25,6 +25,11 @@ def parse_quantity(value: Any) -> Any:
         return value
     scale = next(scale for p, scale in _PREFIXES.items() if p.lower() == match[2].lower())
     return float(Decimal(match[1]) * scale)
+
+
+def parse_milliseconds(value: Any) -> Any:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([mu\u00b5\u03bc]?)s\s*", str(value).lower())
+    return float(Decimal(match[1]).scaleb({"": 3, "m": 0}.get(match[2], -3))) if match else value
 
 
 def format_quantity(value: float) -> str:
@@ -42,6 +47,12 @@ class Limits(Section):
     """The most multiply-accumulates for one image, such as `50M`."""
     params: Quantity | None = None
     """The most parameters, such as `1.5M`."""
+    latency: Annotated[float, BeforeValidator(parse_milliseconds), Field(gt=0)] | None = None
+    """The longest time for one forward pass, such as `5ms` or `800us`. A bare number is in ms."""
+
+
+def _shown(name: str, cost: float) -> str:
+    return f"{cost / UNITS[name]:.3g}ms" if name in UNITS else f"{cost:,.0f}"
 
 
 class Feasible:
@@ -60,14 +71,16 @@ class Feasible:
         self.smallest = diagram.fixed_cost + cheapest[-1]
         self.largest = diagram.fixed_cost + dearest[-1]
         given = (limits or Limits()).model_dump()
-        self.bounds = np.array([given[name] or np.inf for name in COSTS])
+        names = space.cost_names
+        self.bounds = np.array([(given[name] or np.inf) * UNITS.get(name, 1) for name in names])
         for name, bound, low, high in zip(
-            COSTS, self.bounds, self.smallest, self.largest, strict=True
+            names, self.bounds, self.smallest, self.largest, strict=True
         ):
             if bound < low:
                 raise RaynasError(
-                    f"limits.{name}={bound:,.0f} is below this space's smallest path: its paths "
-                    f"have {low:,} to {high:,} {name}; raise the limit or lower the width"
+                    f"limits.{name}={_shown(name, bound)} is below this space's smallest path: its "
+                    f"paths have {_shown(name, low)} to {_shown(name, high)} {name}; raise the "
+                    "limit or lower the width"
                 )
 
         binding = np.flatnonzero(self.bounds < self.largest)
@@ -78,7 +91,9 @@ class Feasible:
         self._unit = self._slack // (points - 1) + 1 if len(binding) else self._slack
         self._log_ways = self._count_ways(self._slack // self._unit + 1)
         if next(self._enumerate(), None) is None:
-            both = " and ".join(f"limits.{COSTS[i]}={self.bounds[i]:,.0f}" for i in binding)
+            both = " and ".join(
+                f"limits.{names[i]}={_shown(names[i], self.bounds[i])}" for i in binding
+            )
             raise RaynasError(f"no path meets {both} together, though some meet each; raise one")
 
     def new_among(self, paths: np.ndarray, seen: Container[Path]) -> list[Path]:
@@ -102,6 +117,17 @@ class Feasible:
                 return list(found)[:count]
         rest = (path for path in self._enumerate() if path not in seen and path not in found)
         return [*found, *islice(rest, count - len(found))]
+
+    def largest_path(self, rng: np.random.Generator) -> Path:
+        """The one whose live part has the most MACs, as far as climbing from samples finds."""
+        paths, leaders = as_paths(self.sample(256, rng)), None
+        while True:
+            sizes = self.space.live_costs(paths)[:, 0]
+            best = [paths[row] for row in np.argsort(-sizes, kind="stable")[:8]]
+            if best == leaders:
+                return best[0]
+            leaders, edits = best, self.space.mutate(self.space.rows(best * 16), rng)
+            paths = best + self.new_among(np.vstack([edits, self.space.mutate(edits, rng)]), best)
 
     def _completions(self, extreme: Any) -> np.ndarray:
         """[nodes, costs]: the least or the most that the rest of a path can cost."""

@@ -1,7 +1,8 @@
 """A search space: named choices, and what each path through them costs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,8 @@ from raynas.space.cell_graph import CellChoices
 from raynas.space.diagram import ALWAYS, UNREACHED, Condition, build_diagram
 
 COSTS = ("macs", "params")
+LATENCY = "latency"  # a third cost, where it has been measured
+UNITS = {LATENCY: 10**6}  # tables hold nanoseconds, and users see milliseconds
 
 Path = tuple[int, ...]  # an option for each choice, UNREACHED where the path does not meet it
 Architecture = dict[str, str]  # each reached choice's name, and its option's
@@ -31,14 +34,16 @@ def as_paths(rows: np.ndarray) -> list[Path]:
 
 
 class Space:
-    """A path pays each of the `charges` (MACs, parameters) whose condition holds on it."""
+    """A path pays each of the `charges`, a row of costs, whose condition holds on it."""
 
     def __init__(
         self,
         choices: Sequence[Decision],
         charges: Mapping[Condition, ArrayLike] | None = None,
         cells: Sequence[CellChoices] = (),
+        cost_names: tuple[str, ...] = COSTS,
     ) -> None:
+        self.cost_names = cost_names
         self.charges = charges = dict(charges or {})
         self.choices = tuple(choices)
         self.cells = tuple(cells)
@@ -48,7 +53,7 @@ class Space:
             self.sizes.tolist(),
             [choice.reached for choice in choices],
             list(charges),
-            np.array(list(charges.values()), np.int64).reshape(-1, len(COSTS)),
+            np.array(list(charges.values()), np.int64).reshape(-1, len(cost_names)),
         )
 
     @property
@@ -63,11 +68,34 @@ class Space:
         return np.asarray(paths, np.int64).reshape(-1, len(self.choices))
 
     def costs(self, paths: ArrayLike) -> np.ndarray:
-        """[paths, COSTS] of the stand-alone networks, dead edges included."""
+        """[paths, costs] of the stand-alone networks, dead edges included."""
         return self.diagram.walk(self.rows(paths))[1]
 
-    def cost(self, path: Path) -> dict[str, int]:
-        return dict(zip(COSTS, self.costs(path)[0].tolist(), strict=True))
+    def live_costs(self, paths: ArrayLike) -> np.ndarray:
+        """`costs` without the dead edges: what the network that the path computes needs."""
+        rows = self.rows(paths).copy()
+        for cell in self.cells:
+            for row in rows if cell.zeros else ():
+                live = cell.live(row.tolist())
+                row[[c for edge, c in enumerate(cell.choices) if edge not in live]] = min(
+                    cell.zeros
+                )
+        return self.costs(rows)
+
+    def columns(self, paths: ArrayLike) -> dict[str, np.ndarray]:
+        """Each cost of the paths, by name and in the units that users see."""
+        columns = zip(self.cost_names, self.costs(paths).T, strict=True)
+        return {name: column / UNITS[name] if name in UNITS else column for name, column in columns}
+
+    def cost(self, path: Path) -> dict[str, Any]:
+        return {name: column.item() for name, column in self.columns(path).items()}
+
+    def with_latency(self, charges: Iterable[tuple[Condition, float]]) -> "Space":
+        """`charges` are in milliseconds."""
+        table = {when: np.append(cost, 0) for when, cost in self.charges.items()}
+        for when, milliseconds in charges:
+            table[when][-1] += round(milliseconds * UNITS[LATENCY])
+        return Space(self.choices, table, self.cells, (*self.cost_names, LATENCY))
 
     def complete(self, genes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Turn edited paths into paths: draw the newly reached choices, and clear the unreached."""

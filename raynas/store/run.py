@@ -15,8 +15,7 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from raynas.errors import RaynasError
 from raynas.store.folder import Folder
-
-FORMAT = 1
+from raynas.store.migration import FORMAT, migrated
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[a-z]+/[0-9a-f]{32}\.[a-z]+$")]
 
@@ -32,6 +31,8 @@ class Manifest(BaseModel):
     checkpoint: FileName
     step: int = 0  # the checkpoint's
     evaluations: list[FileName] = []
+    latency: FileName | None = None  # the table
+    timings: dict[str, float] = {}  # the finalists' measured latency, by architecture as JSON
     statistics: FileName | None = None  # of the front's networks; set when the run has finished
     test_accuracy: float | None = None  # of the best of them
 
@@ -48,7 +49,7 @@ class Run:
                 f"{folder.location} holds another run; choose a new folder, or continue that "
                 "run with `raynas resume`"
             )
-        uncommitted = {"leases", "splits", "checkpoints"}  # what a start that was cut short leaves
+        uncommitted = {"leases", "splits", "checkpoints", "latency"}  # of a start cut short
         if [name for name in set(folder.list()) - uncommitted if not name.startswith(".")]:
             raise RaynasError(f"{folder.location} is not empty; choose a new folder for the run")
 
@@ -67,14 +68,16 @@ class Run:
                 content = json.loads(folder.read(f"manifests/{name}"))
             except ValueError:
                 continue  # its writer died, so it commits nothing
-            if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+            if isinstance(content, dict) and content.get("format", FORMAT) not in range(
+                1, FORMAT + 1
+            ):
                 raise RaynasError(
                     f"{folder.location} has run format {content['format']}, and this raynas reads "
-                    f"format {FORMAT}; upgrade raynas"
+                    f"formats 1 to {FORMAT}; upgrade raynas"
                 )
             try:
-                return cls(folder, Manifest.model_validate(content), int(names[-1][:8]))
-            except ValidationError:
+                return cls(folder, Manifest.model_validate(migrated(content)), int(names[-1][:8]))
+            except (ValidationError, AttributeError, KeyError, TypeError):
                 raise RaynasError(f"manifests/{name} in {folder.location} is damaged") from None
         raise RaynasError(f"there is no run in {folder.location}")
 
@@ -104,16 +107,18 @@ class Run:
             raise RaynasError(f"{name} in {self.folder.location} is damaged: {error}") from None
 
 
-def put_arrays(folder: Folder, kind: str, arrays: Mapping[str, np.ndarray]) -> str:
-    name = f"{kind}/{uuid4().hex}.safetensors"
-    folder.write(name, array_bytes(arrays))
+def put(folder: Folder, kind: str, suffix: str, content: bytes) -> str:
+    name = f"{kind}/{uuid4().hex}.{suffix}"
+    folder.write(name, content)
     return name
+
+
+def put_arrays(folder: Folder, kind: str, arrays: Mapping[str, np.ndarray]) -> str:
+    return put(folder, kind, "safetensors", array_bytes(arrays))
 
 
 def put_table(folder: Folder, kind: str, table: pa.Table) -> str:
-    name = f"{kind}/{uuid4().hex}.parquet"
-    folder.write(name, parquet_bytes(table))
-    return name
+    return put(folder, kind, "parquet", parquet_bytes(table))
 
 
 def parquet_bytes(table: pa.Table) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 from torch import nn
@@ -38,13 +39,13 @@ class Discovery:
         if not self._decisions:
             raise RaynasError("the network has nothing to search: put a Choice or a Cell in it")
 
+    def condition(self, scope: Scope) -> Condition:
+        return reduce(_both, (self._taken(*entry) for entry in scope), ALWAYS)
+
     def space(self, macs: Counter[Scope]) -> Space:
         charges: dict[Condition, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
         for scope, count in macs.items():
-            condition = ALWAYS
-            for choice, option in scope:
-                condition = _both(condition, self._taken(choice, option))
-            charges[condition] += (count, 0)
+            charges[self.condition(scope)] += (count, 0)
         for parameter, condition in self._holders.items():
             charges[condition] += (0, parameter.numel())
         return Space(list(self._decisions.values()), charges, list(self._cells.values()))

@@ -1,9 +1,10 @@
-"""One image through every option of a network: builds its cells, checks shapes and counts MACs."""
+"""One image through every option of a network: builds its cells, checks shapes, counts MACs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,32 +19,55 @@ from raynas.supernet.choice import Choice
 Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation, outermost first
 
 
+FIXED = "fixed"
+
+
 def probe(
     network: nn.Module,
     shape: tuple[int, ...],
     layout: torch.memory_format = torch.contiguous_format,
 ) -> tuple[Counter[Scope], tuple[int, ...]]:
     """The MACs spent directly within each scope, and the shape of the output for one image."""
-    visitor = _Visitor(network, shape)
+    device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
+    images = torch.zeros(1, *shape, device=device).to(memory_format=layout)
+    with FlopCounterMode(display=False) as counter:
+        macs, output = meter(network, images, lambda: counter.get_total_flops() // 2)
+    if not isinstance(output, Tensor):
+        raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
+    return macs, tuple(output.shape[1:])
+
+
+def meter(
+    network: nn.Module, images: Tensor, read: Callable[[], int]
+) -> tuple[Counter[Scope], Any]:
+    """How far a reading, such as a clock's, moves directly within each scope; and the output."""
+    visitor = _Visitor(network, images.shape[1:], read)
     training = network.training
     try:
         visitor.intercept(network.eval())
-        with torch.no_grad(), visitor.counter, visitor.within(()):
-            output = network(torch.zeros(1, *shape).to(memory_format=layout))
+        with torch.no_grad(), visitor.within(()):
+            output = network(images)
     finally:
         for module in visitor.intercepted:
             del module.forward
         network.train(training)
-    if not isinstance(output, Tensor):
-        raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
-    return visitor.macs, tuple(output.shape[1:])
+    return visitor.spent, output
+
+
+def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]:
+    """Such as `layer3=k5e6`, or `outer=deep > outer.options.1.0=k3` for a nested choice."""
+    places = {module: place for place, module in network.named_modules()}
+    return {
+        scope: " > ".join(f"{places[choice]}={choice.names[i]}" for choice, i in scope) or FIXED
+        for scope in scopes
+    }
 
 
 class _Visitor:
-    def __init__(self, network: nn.Module, shape: tuple[int, ...]) -> None:
-        self.network, self.shape = network, shape
-        self.counter = FlopCounterMode(display=False)
-        self.macs: Counter[Scope] = Counter()
+    def __init__(self, network: nn.Module, shape: tuple[int, ...], read: Callable[[], int]) -> None:
+        self.network, self.shape, self.read = network, shape, read
+        self.spent: Counter[Scope] = Counter()
+        self.claimed = 0
         self.intercepted: set[nn.Module] = set()
         self.edges: set[nn.Module] = set()
         self.scope: Scope = ()
@@ -57,7 +81,7 @@ class _Visitor:
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
-        """Charge `scope` with the MACs of the block that no inner scope has claimed."""
+        """Charge `scope` with what the block spends and no inner scope has claimed."""
         outer, self.scope = self.scope, scope
         before = self.unclaimed()
         try:
@@ -69,14 +93,15 @@ class _Visitor:
             size = "x".join(map(str, self.shape))
             raise RaynasError(f"{culprit} fails on a {size} image: {error}") from error
         spent = self.unclaimed() - before
-        self.macs[scope] += spent
+        self.spent[scope] += spent
+        self.claimed += spent
         self.scope = outer
 
     def unclaimed(self) -> int:
-        return self.counter.get_total_flops() // 2 - self.macs.total()
+        return self.read() - self.claimed
 
     def visit_choice(self, choice: Choice, *args: Any, **kwargs: Any) -> Any:
-        outputs = []
+        outputs, before = [], self.unclaimed()
         for index, option in enumerate(choice.options):
             own_args, own_kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
             with self.within((*self.scope, (choice, index))):
@@ -92,6 +117,7 @@ class _Visitor:
                     f"{choice.names[0]!r} gives {_shapes(outputs[0])}; all options of a choice "
                     "must give one shape"
                 )
+        self.claimed += self.unclaimed() - before  # the copies and checks here are no scope's
         return outputs[0]
 
     def visit_cell(self, cell: Cell, *inputs: Tensor) -> Tensor:

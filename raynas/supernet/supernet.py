@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.errors import RaynasError
 from raynas.space.diagram import UNREACHED
-from raynas.space.space import Path
+from raynas.space.space import COSTS, Path
 from raynas.supernet.cell import Cell, FixedCell
 from raynas.supernet.choice import Choice
 from raynas.supernet.discovery import Discovery
-from raynas.supernet.probe import probe
+from raynas.supernet.probe import probe, scope_names
 
 
 class Normalize(nn.Module):
@@ -32,9 +33,9 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.ones(channels, 1, 1))
         self.contiguous = False  # whether the network behind it needs torch's default layout
 
-    def fit(self, pixels: np.ndarray) -> None:
+    def fit(self, pixels: ArrayLike) -> None:
         """From uint8 [images, height, width, channels]."""
-        values = pixels.reshape(-1, pixels.shape[-1]) / 255
+        values = np.asarray(pixels).reshape(-1, len(self.mean)) / 255
         self.mean[:, 0, 0] = torch.tensor(values.mean(0))
         self.std[:, 0, 0] = torch.tensor(values.std(0)).clamp(min=1 / 255)
 
@@ -48,6 +49,7 @@ class Supernet(nn.Module):
 
     Attributes:
         space: The network's choices, with the exact cost of every path.
+        scopes: For the fixed part and each option, by name, the paths that run it.
         output_shape: What the network gives for one image.
     """
 
@@ -62,6 +64,8 @@ class Supernet(nn.Module):
         self.normalize.contiguous = not _runs_channels_last(network, shape)
         found = Discovery(network)
         self.space = found.space(macs)
+        names = scope_names(network, macs)
+        self.scopes = {name: found.condition(scope) for scope, name in names.items()}
         self._choices, self._cells = found.choices, found.cells
 
     def forward(self, images: Tensor) -> Tensor:
@@ -78,9 +82,13 @@ class Supernet(nn.Module):
         """The choices of the space that a part of the network depends on."""
         return sorted({self._choices[m] for m in module.modules() if isinstance(m, Choice)})
 
-    def extract(self, path: Path) -> nn.Sequential:
-        """The path as an independent network, with a copy of its weights and no choices left."""
+    def extract(self, path: Path, weights: "Supernet | None" = None) -> nn.Sequential:
+        """The path as an independent network, with a copy of its weights and no choices left.
+
+        With `weights`, a copy of this supernet, it takes them from there and is in its mode.
+        """
         copies: dict[int, Any] = {}  # deepcopy's memo: whatever is in it stands in for the original
+        twins = dict(zip(self.modules(), (weights or self).modules(), strict=True))
 
         def fixed(module: nn.Module) -> nn.Module:
             if id(module) in copies:
@@ -96,19 +104,25 @@ class Supernet(nn.Module):
             else:
                 for child in module.children():
                     fixed(child)
+                for own, twin in zip(
+                    _own_tensors(module), _own_tensors(twins[module]), strict=True
+                ):
+                    copies[id(own)] = copy.deepcopy(twin, copies)
             return copy.deepcopy(module, copies)
 
         parts = OrderedDict(normalize=fixed(self.normalize), network=fixed(self.network))
-        return nn.Sequential(parts).train(self.training)
+        return nn.Sequential(parts).train((weights or self).training)
 
     def fingerprint(self) -> str:
         """A hash of the choices, the weights' names and shapes, and the options' costs."""
-        diagram = self.space.diagram
+        diagram, counted = self.space.diagram, len(COSTS)
         structure = [
             [(choice.name, choice.options) for choice in self.space.choices],
             [(name, list(tensor.shape)) for name, tensor in self.state_dict().items()],
-            sorted({tuple(cost) for cost in diagram.cost.reshape(-1, 2).tolist()}),
-            diagram.fixed_cost.tolist(),
+            sorted(
+                {tuple(cost) for cost in diagram.cost[..., :counted].reshape(-1, counted).tolist()}
+            ),
+            diagram.fixed_cost[:counted].tolist(),
         ]
         return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
 
@@ -119,6 +133,10 @@ def to_channels_last(network: nn.Module) -> None:
         for module in network.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def _runs_channels_last(network: nn.Module, shape: tuple[int, int, int]) -> bool:

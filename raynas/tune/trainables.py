@@ -1,6 +1,5 @@
 """Ready trainables for raynas spaces. Both read `config["architecture"]` and can be reused."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,19 @@ from ray import cloudpickle, tune
 from safetensors.numpy import load
 
 from raynas.cluster.shipping import serialise
-from raynas.data.dataset import Images, load_dataset
+from raynas.data.images import Images
 from raynas.data.splits import TRAIN
-from raynas.engine.device import as_input, dedicate_process
+from raynas.engine.alone import predict
+from raynas.engine.device import dedicate_process
 from raynas.engine.metrics import classification
 from raynas.engine.scorer import Scorer, default_block
 from raynas.engine.trainer import Trainer
 from raynas.errors import RaynasError
 from raynas.pipeline import api
+from raynas.pipeline.inputs import Passed, new_inputs, separate_data
 from raynas.pipeline.result import Result
 from raynas.pipeline.settings import Settings, parse_settings
-from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.pipeline.spaces import SpaceLike
 from raynas.store.run import array_bytes
 from raynas.supernet.supernet import Supernet
 from raynas.tune.config_space import ARCHITECTURE, Config
@@ -39,15 +40,16 @@ def score_paths(run: api.Location | Result) -> Any:
     return _bound(ScorePath, result.supernet, settings, images)
 
 
-def train_paths(space: SpaceLike, data: api.Location | Mapping[str, Any], **settings: Any) -> Any:
+def train_paths(space: SpaceLike, data: Any, **settings: Any) -> Any:
     """A trainable that trains a path stand-alone, from fresh weights.
 
     It reports what `score_paths` does after every epoch. The arguments are those of
     `raynas.search`, and `config["training"]` may override the `training` settings.
     """
+    data, images = separate_data(data)
     parsed = parse_settings(settings, {"data": data})
-    dataset = load_dataset(parsed.data, parsed.seed)
-    supernet = build_supernet(space, parsed.scale, dataset.shape, len(dataset.classes), parsed.seed)
+    inputs = new_inputs(parsed, Passed(space, images))
+    dataset, supernet = inputs.dataset, inputs.supernet
     calibration, validation = parsed.scoring.images(dataset, parsed.seed)
     supernet.normalize.fit(calibration.pixels)
     return _bound(TrainPath, supernet, parsed, (dataset.split(TRAIN), validation))
@@ -79,7 +81,7 @@ class _PathTrainable(tune.Trainable):
         return True
 
     def _report(self, score: Any, done: bool) -> dict[str, Any]:
-        return {**score._asdict(), **self._supernet.space.cost(self._path), "done": done}
+        return {**score.reported(), **self._supernet.space.cost(self._path), "done": done}
 
 
 class ScorePath(_PathTrainable):
@@ -110,14 +112,9 @@ class TrainPath(_PathTrainable):
     def step(self) -> dict[str, Any]:
         trainer, validation = self._trainer, self._images[1]
         trainer.fit(epochs=1)
-        blocks = torch.tensor(validation.pixels).split(
-            default_block(self._supernet.shape, self._device.type)
-        )
-        with torch.inference_mode():
-            logits = torch.cat(
-                [trainer.network.eval()(as_input(x.to(self._device))) for x in blocks]
-            )
-        score = classification(logits.cpu(), torch.tensor(validation.labels))
+        block = default_block(self._supernet.shape, self._device.type)
+        logits = predict(trainer.network, validation, block, self._device)
+        score = classification(logits, torch.tensor(validation.labels))
         return self._report(score, done=trainer.step == trainer.steps)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

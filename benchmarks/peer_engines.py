@@ -1,12 +1,14 @@
-"""Other ways to score a supernet's paths, loaded with the same weights.
+"""Other ways to train and score a supernet's paths, loaded with the same weights.
 
-Each function returns a network and a function that selects a path in it.
+`eager`, `xautodl` and `nni` return a network and a function that selects a path in it.
 """
 
 import warnings
 
 import torch
 from torch.optim.swa_utils import update_bn
+
+from raynas.engine.device import as_input
 
 
 def eager(supernet):
@@ -58,12 +60,51 @@ def _copy_weights(supernet, network):
     network.load_state_dict(network.state_dict() | weights)
 
 
+def set_up(contender, supernet, device):
+    """A peer, or the eager loop with the first of raynas's techniques: `channels-last`, `bf16`.
+
+    Also gives a function from uint8 pixels to the network's input, and its autocast.
+    """
+    network, select = {"xautodl": xautodl, "nni": nni}.get(contender, eager)(supernet)
+    last = contender in ("channels-last", "bf16")
+    layout = torch.channels_last if last else torch.contiguous_format
+    network.to(device, memory_format=layout)
+
+    def prepare(pixels):
+        images = supernet.normalize.to(device)(as_input(torch.as_tensor(pixels, device=device)))
+        return images.contiguous(memory_format=layout)
+
+    return (
+        network,
+        select,
+        prepare,
+        torch.autocast(device.type, torch.bfloat16, contender == "bf16"),
+    )
+
+
 @torch.inference_mode()
 def score_in_place(network, select, paths, calibration, validation, labels):
     accuracies = []
     for path in paths:
         select(path)
         update_bn([calibration], network)
-        logits = torch.cat([network.eval()(block) for block in validation.split(64)])
+        blocks = validation.split(len(validation) if validation.is_cuda else 64)
+        logits = torch.cat([network.eval()(block) for block in blocks])
         accuracies.append((logits.argmax(1) == labels).sum().item() / len(labels))
     return accuracies
+
+
+def train_in_place(network, select, optimiser, paths, batches, autocast):
+    network.train()
+    for path, (images, labels) in zip(paths, batches, strict=False):
+        select(path)
+        optimiser.zero_grad()
+        with autocast:
+            loss = torch.nn.functional.cross_entropy(network(images), labels, label_smoothing=0.1)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 5)
+        optimiser.step()
+
+
+def sgd(network):
+    return torch.optim.SGD(network.parameters(), 0.05, 0.9, weight_decay=5e-4, nesterov=True)

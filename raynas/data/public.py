@@ -1,0 +1,50 @@
+"""Public data sets, by name."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from raynas.data.listing import Listing
+from raynas.data.objects import list_arrays
+from raynas.data.splits import TEST, TRAIN
+from raynas.errors import RaynasError
+
+DIGITS = "digits"
+TORCHVISION = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
+
+
+def list_digits() -> Listing:
+    from sklearn.datasets import load_digits  # slow to import
+
+    digits = load_digits()
+    return list_arrays(np.rint(digits.images * (255 / 16)).astype(np.uint8), digits.target)
+
+
+def list_torchvision(name: str, root: Path) -> Listing:
+    """With its official test split. CIFAR's files are pickles, which torchvision opens only if
+    their checksums are the official ones.
+    """
+    from torchvision import datasets  # slow to import
+
+    kind: Any = getattr(datasets, TORCHVISION[name])
+    try:
+        with TemporaryDirectory() as scratch:
+            folder = root
+            if hasattr(kind, "mirrors") and (root / kind.resources[0][0]).exists():
+                # The four archives lie loose, as in Debian's package, and perhaps read-only.
+                mirrors = [f"{root.absolute().as_uri()}/"]
+                kind, folder = type(kind.__name__, (kind,), {"mirrors": mirrors}), Path(scratch)
+            train, test = (kind(folder, train, download=True) for train in (True, False))
+    except (OSError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
+        raise RaynasError(
+            f"{name} is not in data.root={root}, and cannot be downloaded: {reason}"
+        ) from None
+    return list_arrays(
+        np.concatenate([train.data, test.data]),
+        np.concatenate([train.targets, test.targets]),
+        train.classes,
+        np.repeat([TRAIN, TEST], [len(train), len(test)]),
+    )

@@ -1,0 +1,62 @@
+"""A convolution whose weights no longer change, with the activation that follows it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raynas.engine.kernels import without_rim
+
+# How oneDNN is told to apply each as it writes the convolution's output, where it costs nothing.
+ACTIVATIONS: dict[type, tuple[str, list[float], str]] = {
+    nn.Identity: ("none", [], ""),
+    nn.ReLU: ("relu", [], ""),
+    nn.ReLU6: ("hardtanh", [0.0, 6.0], ""),
+    nn.Hardswish: ("hardswish", [], ""),
+    nn.SiLU: ("swish", [], ""),
+}
+
+
+def suits_onednn(x: Tensor, dtype: torch.dtype) -> bool:
+    """Its fused operators answer in channels-last, and do not emulate bf16."""
+    return (
+        x.is_cpu
+        and x.ndim == 4
+        and x.stride(1) == 1
+        and torch.backends.mkldnn.is_available()
+        and (dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported())
+    )
+
+
+class Frozen:
+    """For inputs of the image size and layout of `x`, in the type of `weight`."""
+
+    def __init__(
+        self, conv: nn.Conv2d, weight: Tensor, bias: Tensor, activation: nn.Module, x: Tensor
+    ) -> None:
+        self._weight, padding = without_rim(conv, x, weight)
+        self._bias, self._activation = bias, activation
+        self._geometry: Any = padding, conv.stride, conv.dilation, conv.groups
+        self._packed = None
+        if suits_onednn(x, weight.dtype):
+            self._packed = torch.ops.mkldnn._reorder_convolution_weight(
+                self._weight, *self._geometry, x.shape
+            )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, (padding, stride, *rest) = x.to(self._weight.dtype), self._geometry
+        if self._packed is None:
+            x = functional.conv2d(x, self._weight, self._bias, stride, padding, *rest)
+            return self._activation(x)
+        return torch.ops.mkldnn._convolution_pointwise(
+            x, self._packed, self._bias, *self._geometry, *ACTIVATIONS[type(self._activation)]
+        )
+
+
+def scale_and_activate(x: Tensor, scale: Tensor, bias: Tensor, activation: nn.Module) -> Tensor:
+    """As a 1x1 depthwise convolution, which takes a third of the time of the two passes."""
+    return torch.ops.mkldnn._convolution_pointwise(
+        *(x, scale.to(x.dtype).view(-1, 1, 1, 1), bias.to(x.dtype)),
+        *((0, 0), (1, 1), (1, 1), len(scale), *ACTIVATIONS[type(activation)]),
+    )

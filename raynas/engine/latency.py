@@ -1,0 +1,178 @@
+"""Timing each option of a space on a device, so that a path's latency is a sum."""
+
+import json
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+from torch import Tensor, nn
+
+from raynas.errors import RaynasError
+from raynas.schema import Section, explain
+from raynas.seeds import stream
+from raynas.space.limits import Feasible
+from raynas.space.space import LATENCY, Architecture, Space, as_paths
+from raynas.supernet.probe import FIXED, meter, scope_names
+from raynas.supernet.supernet import Supernet
+
+_REFERENCES = 8
+_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 7, 100  # of one set of timings
+_QUANTILE = 0.25  # other programs only ever add time
+
+
+class LatencySettings(Section):
+    table: str | None = None
+    """A file from `raynas latency`, run on the target machine. Default: measure on this one."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where latency is measured: `cpu` or `cuda`."""
+    threads: PositiveInt = 1
+    """The CPU threads that it is measured with."""
+    batch: PositiveInt = 1
+    """The images in the timed pass."""
+
+
+class LatencyTable(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    format: Literal[1] = 1
+    machine: str = "unknown"
+    settings: LatencySettings = LatencySettings()
+    space_fingerprint: str
+    milliseconds: dict[str, NonNegativeFloat]  # of the fixed part and of each option
+    references: list[tuple[Architecture, PositiveFloat]] = []  # whole networks, timed with them
+
+    @classmethod
+    def measure(cls, supernet: Supernet, settings: LatencySettings) -> Self:
+        """Options are timed in place. Whole networks then set the scale and the fixed part."""
+        with _bench(supernet, settings) as images:
+            network = supernet.network.to(images.device)
+            try:
+                rounds = [meter(network, images, lambda: _clock(images))[0] for _ in _rounds()]
+            finally:
+                supernet.cpu()
+        table = cls(
+            machine=_machine(settings),
+            settings=settings,
+            space_fingerprint=supernet.fingerprint(),
+            milliseconds={
+                name: _typical([spent[scope] for spent in rounds])
+                for scope, name in scope_names(network, rounds[0]).items()
+            },
+        )
+        space = table.priced(supernet)
+        drawn = Feasible(space).sample(256, stream(0, "latency"))
+        ranks = np.linspace(0, len(drawn) - 1, _REFERENCES).astype(int)
+        paths = as_paths(drawn[np.argsort(space.columns(drawn)[LATENCY])[ranks]])
+        sums = space.columns(paths)[LATENCY]
+        times = time_networks(supernet, [supernet.extract(path) for path in paths], settings)
+        # Where the sums hardly differ, noise would decide the slope, so it leans towards 1.
+        spread, lean = sums - sums.mean(), (0.05 * sums.mean()) ** 2
+        slope = max((spread @ times + lean) / (spread @ spread + lean), 0.1)
+        table.milliseconds = {name: ms * slope for name, ms in table.milliseconds.items()}
+        rest = table.milliseconds[FIXED] + np.median(times - slope * sums)
+        table.milliseconds[FIXED] = max(float(rest), 0)
+        table.references = list(zip(map(space.architecture, paths), times.tolist(), strict=True))
+        return table
+
+    @classmethod
+    def read(cls, file: str) -> Self:
+        try:
+            return cls.model_validate(json.loads(Path(file).expanduser().read_bytes()))
+        except ValidationError as error:
+            raise RaynasError(f"{file} is not a latency table: {explain(error)}") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise RaynasError(f"cannot read the latency table {file}: {error}") from None
+
+    def as_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
+    def priced(self, supernet: Supernet) -> Space:
+        """The supernet's space, with latency among its costs."""
+        if self.space_fingerprint != supernet.fingerprint():
+            raise RaynasError(
+                "the latency table was measured for another space, scale, image shape or number "
+                f"of classes; this run has images of {'x'.join(map(str, supernet.shape))} in "
+                f"{supernet.output_shape[0]} classes"
+            )
+        if odd := sorted(supernet.scopes.keys() ^ self.milliseconds.keys()):
+            verb = "lacks" if odd[0] in supernet.scopes else "has the unknown option"
+            raise RaynasError(f"the latency table {verb} {odd[0]!r}")
+        charges = ((when, self.milliseconds[name]) for name, when in supernet.scopes.items())
+        return supernet.space.with_latency(charges)
+
+    def is_local(self) -> bool:
+        return bool(self.references) and self.machine == _machine(self.settings)
+
+    def check(self, supernet: Supernet, architectures: Sequence[Architecture]) -> list[float]:
+        """Time whole networks. The references run in turn with them, and if the machine is busier
+        or quieter than when the table was made, that is divided out.
+        """
+        references, then = zip(*self.references, strict=True)
+        paths = map(supernet.space.path, [*references, *architectures])
+        now = time_networks(supernet, list(map(supernet.extract, paths)), self.settings)
+        return (now[len(then) :] / np.median(now[: len(then)] / then)).tolist()
+
+
+def time_networks(
+    supernet: Supernet, networks: Sequence[nn.Module], settings: LatencySettings
+) -> np.ndarray:
+    def once(network: nn.Module) -> int:
+        began = _clock(images)
+        network(images)
+        return _clock(images) - began
+
+    with _bench(supernet, settings) as images, torch.no_grad():
+        for network in networks:
+            network.eval().to(images.device)
+        rounds = [[once(network) for network in networks] for _ in _rounds()]
+    return np.array([_typical(times) for times in zip(*rounds, strict=True)])
+
+
+@contextmanager
+def _bench(supernet: Supernet, settings: LatencySettings) -> Iterator[Tensor]:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise RaynasError(
+            "latency.device=cuda, but this machine has no GPU; run `raynas latency` on one that "
+            "has, and give its file as latency.table"
+        )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(settings.threads)
+    try:
+        pixels = stream(0, "latency").random((settings.batch, *supernet.shape), np.float32)
+        yield torch.tensor(pixels, device=settings.device)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rounds() -> Iterator[int]:
+    end = time.monotonic() + _SECONDS
+    return (i for i in range(_MOST_ROUNDS) if i < _FEWEST_ROUNDS or time.monotonic() < end)
+
+
+def _clock(images: Tensor) -> int:
+    if images.is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter_ns()
+
+
+def _typical(nanoseconds: Sequence[int]) -> float:
+    return float(np.quantile(nanoseconds, _QUANTILE)) / 1e6
+
+
+def _machine(settings: LatencySettings) -> str:
+    if settings.device == "cuda":
+        return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    return f"{torch.cpu.get_capabilities().get('cpu_name')} ({platform.machine()})"

@@ -1,0 +1,43 @@
+"""A user's own objectives: functions of a scored path, to be minimised."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raynas.errors import RaynasError, suggest
+
+Objective = Callable[..., float]
+
+ARGUMENTS = ("module", "architecture", "logits", "labels", "macs", "params")
+
+
+def arguments_of(name: str, objective: Objective) -> list[str]:
+    """The parameters that are to be filled."""
+    parameters = inspect.signature(objective).parameters.values()
+    for parameter in parameters:
+        if parameter.name not in ARGUMENTS and parameter.default is parameter.empty:
+            raise RaynasError(
+                f"the objective {name} takes {parameter.name!r}, which raynas cannot fill; "
+                f"{suggest(parameter.name, ARGUMENTS)}"
+            )
+    return [parameter.name for parameter in parameters if parameter.name in ARGUMENTS]
+
+
+def own_values(
+    objectives: Mapping[str, Objective], module: Callable[[], Any], **facts: Any
+) -> tuple[float, ...]:
+    """`module` builds the network, which is done only for an objective that takes it."""
+    values = []
+    for name, objective in objectives.items():
+        arguments = {
+            argument: module() if argument == "module" else facts[argument]
+            for argument in arguments_of(name, objective)
+        }
+        try:
+            values.append(float(objective(**arguments)))
+        except Exception as error:
+            raise RaynasError(f"the objective {name} failed with {error!r}") from error
+        if not math.isfinite(values[-1]):
+            raise RaynasError(f"the objective {name} gave {values[-1]} for {facts['architecture']}")
+    return tuple(values)

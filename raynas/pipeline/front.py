@@ -1,0 +1,37 @@
+"""Which of a run's networks make its front."""
+
+import json
+
+import pyarrow as pa
+
+from raynas.engine.latency import LatencyTable
+from raynas.pipeline.record import front_of, read_evaluations
+from raynas.pipeline.settings import Settings
+from raynas.store.run import Run
+from raynas.supernet.supernet import Supernet
+
+
+def read_front(run: Run, settings: Settings, timings: dict[str, float] | None = None) -> pa.Table:
+    """A network that was timed over the latency limit gives way, unless all were."""
+    scored = read_evaluations(run)
+    scored = scored.filter(scored["step"].to_numpy() == run.manifest.step)
+    scored = scored.drop_columns(["step", "trail"])
+    if timings := run.manifest.timings if timings is None else timings:
+        measured = [timings.get(text) for text in scored["architecture"].to_pylist()]
+        scored = scored.append_column("measured_latency", pa.array(measured, pa.float64()))
+        if limit := settings.limits.latency:
+            least = min(time or 0 for time in measured)
+            scored = scored.filter([(time or 0) <= max(limit, least) for time in measured])
+    return front_of(scored, settings.objective_names)
+
+
+def time_front(
+    run: Run, settings: Settings, supernet: Supernet, table: LatencyTable
+) -> dict[str, float]:
+    """The measured latency of the front's networks, and of those that they replaced."""
+    timings: dict[str, float] = {}
+    while True:
+        front = read_front(run, settings, timings)["architecture"].to_pylist()
+        if not (new := [text for text in front if text not in timings]):
+            return timings
+        timings |= zip(new, table.check(supernet, list(map(json.loads, new))), strict=True)

@@ -1,0 +1,38 @@
+"""`raynas latency`, which runs on the machine that the networks are meant for and needs no data."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raynas.engine.latency import LatencyTable, time_networks
+from raynas.errors import RaynasError
+from raynas.pipeline.api import load
+from raynas.pipeline.settings import parse_settings
+from raynas.pipeline.spaces import build_supernet, space_name
+from raynas.store.folder import Folder
+
+
+def write_table(out: Path, shape: str, classes: int, changes: Mapping[str, Any]) -> None:
+    if out.exists():
+        raise RaynasError(f"{out} exists; name a new file")
+    if not (match := re.fullmatch(r"([13])\s*[x,]\s*(\d+)\s*[x,]\s*(\d+)", shape.lower().strip())):
+        raise RaynasError("--shape takes 1 or 3 channels, a height and a width, as in 3x64x64")
+    settings = parse_settings({"data": {"source": "digits", "size": match.groups()[1:]}}, changes)
+    assert settings.space and settings.data.size
+    space = space_name(settings.space) or settings.space
+    supernet = build_supernet(
+        space, settings.scale, (int(match[1]), *settings.data.size), classes, 0
+    )
+    table = LatencyTable.measure(supernet, settings.latency)
+    Folder(out.parent).create(out.name, table.as_bytes())
+
+
+def time_run(
+    run: str, space: str | None, changes: Mapping[str, Any]
+) -> list[tuple[float | None, float]]:
+    """For each network of the front, its latency by the run's table and as measured here."""
+    result = load(run, space)
+    modules = [network.module() for network in result.front]
+    measured = time_networks(result.supernet, modules, result.settings.changed(changes).latency)
+    return list(zip((network.latency for network in result.front), measured, strict=True))
