@@ -13,6 +13,11 @@ from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home():
     """Keeps Ray's token and files out of the user's own, and any Ray on loopback."""

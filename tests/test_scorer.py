@@ -199,7 +199,7 @@ def test_the_metric_by_hand():
     assert classification(logits * math.nan, torch.tensor([0, 0, 0, 0]))[:3] == (0, 0, math.inf)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("space", [chain, cells, Tangle])
 def test_cuda_trains_and_scores_as_the_cpu_does(digits, images, space):
     supernet, cuda = supernet_of(space), torch.device("cuda")

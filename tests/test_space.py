@@ -110,3 +110,9 @@ def test_the_front_equals_its_definition(objectives):
     points = np.random.default_rng(0).integers(8, size=(200, objectives))
     expected = {tuple(p) for p in points if not ((points <= p).all(1) & (points < p).any(1)).any()}
     assert [tuple(p) for p in points[non_dominated(points)]] == sorted(expected)
+
+
+def test_a_limit_on_choices_with_unequal_numbers_of_options():
+    space = additive_space([[(100, 1), (900, 1)], [(500, 1), (600, 1), (700, 1)]])
+    paths = Feasible(space, Limits(macs=750)).unseen(9, np.random.default_rng(0), ())
+    assert sorted(paths) == [(0, 0), (0, 1)]

@@ -113,7 +113,7 @@ def counted_cost(module, image):
 
 def rows_of(result):
     """A run's evaluations, whatever order they arrived in."""
-    return sorted(tuple(row.values()) for row in result.evaluations.to_pylist())
+    return sorted(map(str, result.evaluations.to_pylist()))
 
 
 def drain(pool, paths):

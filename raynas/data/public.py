@@ -1,5 +1,6 @@
 """Public data sets, by name."""
 
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,10 +33,11 @@ def list_torchvision(name: str, root: Path) -> Listing:
     try:
         with TemporaryDirectory() as scratch:
             folder = root
-            if hasattr(kind, "mirrors") and (root / kind.resources[0][0]).exists():
-                # The four archives lie loose, as in Debian's package, and perhaps read-only.
-                mirrors = [f"{root.absolute().as_uri()}/"]
-                kind, folder = type(kind.__name__, (kind,), {"mirrors": mirrors}), Path(scratch)
+            archives = [root / file for file, _ in getattr(kind, "resources", ())]
+            if archives and all(map(Path.exists, archives)):  # loose, as in Debian's package
+                (raw := (folder := Path(scratch)) / kind.__name__ / "raw").mkdir(parents=True)
+                for archive in archives:
+                    shutil.copy(archive, raw)
             train, test = (kind(folder, train, download=True) for train in (True, False))
     except (OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())

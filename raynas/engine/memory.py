@@ -32,10 +32,11 @@ def images_that_fit(
     """
     if isinstance(network, Supernet):
         network.select(Feasible(network.space).largest_path(stream(0, "memory")))
+    weights = {x.untyped_storage().data_ptr() for x in network.state_dict().values()}
     kept: dict[int, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
-        if not tensor.is_leaf:
+        if tensor.untyped_storage().data_ptr() not in weights:
             kept[tensor.data_ptr()] = tensor.nbytes
         return tensor
 
@@ -43,7 +44,7 @@ def images_that_fit(
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         network.eval()(torch.zeros(1, *shape, device=device, requires_grad=True))
     network.train(was_training)
-    sizes = kept.values() or [1]
+    sizes = [*kept.values(), 1]
     count = int(_SHARE * free_bytes(device) / (sum(sizes) if training else _LIVE_MAPS * max(sizes)))
     if count < 2:
         raise RaynasError("two images do not fit in the free memory; lower data.size or the scale")

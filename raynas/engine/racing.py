@@ -16,7 +16,7 @@ from raynas.space.space import Path
 
 MARKS = 8
 _PILOTS_IN_A_BAND = 24
-_CUT_DOUBT, _SCORE_DOUBT = 0.5, 1.5  # in standard errors
+_CUT_DOUBT, _SCORE_DOUBT = 1, 2  # in standard errors
 
 
 def count_pilots(paths: int, bands: int) -> int:

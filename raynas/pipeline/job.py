@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+import torch
 
 from raynas.cluster.actors import ScoringJob
 from raynas.cluster.failures import Lost, Regroup
@@ -18,7 +19,7 @@ from raynas.cluster.workers import Blueprint, Workers
 from raynas.data.splits import SPLIT_NAMES, TRAIN
 from raynas.engine.acceleration import fusion_pays
 from raynas.engine.device import to_arrays
-from raynas.engine.scorer import default_block
+from raynas.engine.scorer import Scorer, ScoringSettings, default_block
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs
@@ -27,7 +28,7 @@ from raynas.pipeline.settings import Settings
 from raynas.pipeline.stages import Pipeline, stage_bounds
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
-from raynas.space.space import LATENCY, UNITS
+from raynas.space.space import LATENCY, UNITS, as_paths
 from raynas.store.folder import Folder
 from raynas.store.run import Manifest, Run, put, put_arrays, put_table
 
@@ -43,6 +44,7 @@ class Job:
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
         self._scoring_images = settings.scoring.images(dataset, settings.seed)
         supernet.normalize.fit(self._scoring_images[0].pixels)
+        self._try_objectives()
         display.say(f"Data: {dataset.describe()}")
         ends = zip(supernet.space.cost_names, feasible.smallest, feasible.largest, strict=True)
         ranges = {name: pair for name, *pair in ends}
@@ -51,6 +53,16 @@ class Job:
             times = " to ".join(f"{time / UNITS[LATENCY]:.3g}" for time in ranges[LATENCY])
             text += f" and {times} ms on {inputs.latency.machine}"
         display.say(f"Space: {supernet.space.size:,} paths of {text}")
+
+    def _try_objectives(self) -> None:
+        """On the untrained supernet, so that a mistake in one does not wait for the search."""
+        if objectives := self._inputs.objectives:
+            calibration, validation = self._scoring_images
+            images, device = (calibration[:8], validation), torch.device("cpu")
+            paths = as_paths(self._feasible.sample(1, stream(0, "trial")))
+            Scorer(self._supernet, *images, ScoringSettings(), device).score(
+                paths, None, objectives
+            )
 
     @contextmanager
     def connected(self, address: str | None) -> Iterator[None]:

@@ -86,7 +86,8 @@ class Feasible:
         binding = np.flatnonzero(self.bounds < self.largest)
         self._slack = (self.bounds - self.smallest)[binding].astype(np.int64)
         # What an option costs beyond the cheapest way to finish from its node.
-        self._excess = (diagram.cost + cheapest[diagram.child] - cheapest[:, None])[..., binding]
+        excess = diagram.cost + cheapest[diagram.child] - cheapest[:, None]
+        self._excess = excess[..., binding] * self._offered[..., None]
         points = int(_GRID_POINTS ** (1 / len(binding))) if len(binding) else 1
         self._unit = self._slack // (points - 1) + 1 if len(binding) else self._slack
         self._log_ways = self._count_ways(self._slack // self._unit + 1)

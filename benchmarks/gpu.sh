@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Every GPU check, then the GPU benchmarks, within 8 minutes: benchmarks/gpu.sh DIR
+# Each part has a share of the time, and one that overruns it is reported as failed. The scripts
+# take --device cuda alone for all spaces and steps, which needs far longer.
+set -uo pipefail
+data=$(realpath "${1:?name the folder of data}")
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3}
+"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")' || exit
+
+failed=0
+part() {
+  local seconds=$1
+  shift
+  echo "== $*"
+  timeout --kill-after=2 "$seconds" "$python" "$@" || { echo "== failed or missed (status $?)"; failed=1; }
+}
+on_gpu=(--data "$data" --device cuda)
+part 100 -m pytest -q -m gpu
+part 100 benchmarks/training.py "${on_gpu[@]}" --spaces nasbench201 shufflenetv2 --steps bf16 graphs
+part 180 benchmarks/scoring.py "${on_gpu[@]}" --spaces nasbench201 shufflenetv2 mobilenetv2 \
+  --steps bf16 "shared prefixes" --paths 400 --sample 12 --racing nasbench201
+part 85 benchmarks/whole_search.py "${on_gpu[@]}" --images 20000 --epochs 4 --paths 200 \
+  --set training.graphs=true
+exit $failed
