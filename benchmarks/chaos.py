@@ -30,6 +30,7 @@ SETTINGS = {
     "shrinking.paths": 30,
     "search.evaluations": 60,
     "search.population": 20,
+    "confirm.trainings": 0,
     "checkpoint_seconds": 0.1,
     "cluster.threads": 1,
     "cluster.trainers": 2,

@@ -82,7 +82,7 @@ def new_record():
         )
         record = Record(Run.create(folder, manifest), SPACE)
         discriminator = RemoteDiscriminator(
-            SPACE, parse_settings({"data": "digits"}).discriminator, 0, record.scores
+            SPACE, parse_settings({"data": "digits", "method": "pdnas-paper"}).rule, record.scores
         )
         with closing(discriminator):
             yield record, discriminator
@@ -113,7 +113,7 @@ def shrunk_run():
     with new_record() as (record, discriminator):
         with pool_of(1, 0) as pool:
             work("labelling", 200, pool, record, discriminator)
-        discriminator.fit(0, parse_settings({"data": "digits"}).labelling)
+        discriminator.shrink(0)
         yield record, discriminator, Shrunk(discriminator.scores, 0.1)
 
 

@@ -14,7 +14,7 @@ import workloads
 from workloads import clock, in_new_process
 
 from raynas.discriminator.labels import label_paths
-from raynas.engine.racing import Race, count_pilots
+from raynas.engine.racing import run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 
 STEPS = {
@@ -59,13 +59,11 @@ def by_raynas(device, settings, workload, weights, paths, images, racing=False):
         workloads.touch_heap()
     began = clock(device)
     scorer = Scorer(supernet, *images, ScoringSettings(**settings), device)
-    pilots = count_pilots(len(paths), 1) if racing else len(paths)
-    scores = scorer.score(paths[:pilots])
     if racing:
         functions = list(map(supernet.space.function, paths))
-        scores += scorer.score(
-            paths[pilots:], Race.of(scores, functions, np.zeros(len(paths)), 0.5)
-        )
+        scores = run_race(paths, functions, np.zeros(len(paths)), 0.5, scorer.score)
+    else:
+        scores = scorer.score(paths)
     print(*scorer.accelerator.notes, sep="\n", end="")
     return scores, len(paths) / (clock(device) - began)
 

@@ -4,6 +4,7 @@
 
 The images are made from CIFAR-10's: distinct 32x32 JPEGs for the memory, and 500x375 mosaics, about
 the size of ImageNet's files, for the rate at 224x224. Rates count the CPU time of all processes.
+Memory is a trainer's with its loader, and in brackets the driver's peak as it checks the images.
 """
 
 import io
@@ -50,9 +51,13 @@ def write(root, files):
         )
 
 
-def our_batches(source, size, device):
+def checked(device, source, size):
+    """The driver's part. It returns what trainers are sent."""
     settings = DataSettings(source=str(source), size=size, stream=True, root=str(source.parent))
-    images = load_dataset(settings, 0).split(TRAIN)
+    return load_dataset(settings, 0).split(TRAIN)
+
+
+def our_batches(images, device):
     batches = Batches(images, BATCH, Augmentation(shift=0, flip=True, crop=0.08), 0, device, 1)
     return map(batches.get, range(10**9))
 
@@ -65,14 +70,16 @@ def their_batches(source, size):
         yield from loader
 
 
-def stream(device, ours, source, size, steps):
+def stream(device, source, size, steps):
     """Images for each second of CPU time, and the memory in MB of the process and its loader."""
-    batches = our_batches(source, size, device) if ours else their_batches(source, size)
+    batches = (
+        their_batches(source, size) if isinstance(source, Path) else our_batches(source, device)
+    )
 
     def family():
         return [psutil.Process(), *psutil.Process().children()]
 
-    for count in (2, steps):
+    for count in (8, steps):
         began = sum(sum(process.cpu_times()[:4]) for process in family())
         for _ in islice(batches, count):
             pass
@@ -96,23 +103,29 @@ def main():
     rows = []
     for count, size, make, steps in [
         *((count, 32, small, 150) for count in args.sizes),
-        (3000, 224, large, 15),
+        (3000, 224, large, 24),
     ]:
         with TemporaryDirectory() as folder:
             write(root := Path(folder), map(make, range(count)))
             contenders = {"ImageFolder": "folders", "Folders": "folders", "Parquet": "shards"}
             rows.append({"Images": count, "Size": size})
             for name, kind in contenders.items():
-                job = name != "ImageFolder", root / kind, size, steps
-                (rate, memory), _ = in_new_process(stream, args, *job)
-                rows[-1] |= {f"{name}, images/s": round(rate), f"{name}, MB": round(memory)}
+                source, peak = root / kind, ""
+                if name != "ImageFolder":
+                    source, driver = in_new_process(checked, args, source, size)
+                    peak = f" ({1000 * driver:.0f})"
+                (rate, memory), _ = in_new_process(stream, args, source, size, steps)
+                rows[-1] |= {f"{name}, images/s": round(rate), f"{name}, MB": f"{memory:.0f}{peak}"}
     workloads.print_table(rows)
     quick = all(
         row[f"{kind}, images/s"] >= row["ImageFolder, images/s"]
         for row in rows
         for kind in ("Folders", "Parquet")
     )
-    flat = all(rows[-2][key] <= FLAT * rows[0][key] for key in ("Folders, MB", "Parquet, MB"))
+    flat = all(
+        int(rows[-2][key].split()[0]) <= FLAT * int(rows[0][key].split()[0])
+        for key in ("Folders, MB", "Parquet, MB")
+    )
     raise SystemExit(not (quick and flat))
 
 

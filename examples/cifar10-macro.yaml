@@ -3,5 +3,4 @@
 space: nasbench-macro
 scale: {width: 16}
 training: {epochs: 12, flip: true}
-shrinking: {warmup: 0.33, stages: 4}
 search: {evaluations: 300}

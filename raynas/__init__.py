@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raynas import tune as tune
+    from raynas.api import load as load
+    from raynas.api import resume as resume
+    from raynas.api import retrain as retrain
+    from raynas.api import search as search
+    from raynas.api import search_from as search_from
+    from raynas.api import write_report as write_report
     from raynas.cluster.start import connect as connect
     from raynas.errors import RaynasError as RaynasError
-    from raynas.pipeline.api import load as load
-    from raynas.pipeline.api import resume as resume
-    from raynas.pipeline.api import search as search
+    from raynas.exports.loading import load_network as load_network
+    from raynas.exports.writing import export as export
     from raynas.supernet.cell import Cell as Cell
     from raynas.supernet.cell import Zero as Zero
     from raynas.supernet.choice import Choice as Choice
@@ -23,9 +28,14 @@ _HOMES = {
     "Supernet": "supernet.supernet",
     "Zero": "supernet.cell",
     "connect": "cluster.start",
-    "load": "pipeline.api",
-    "resume": "pipeline.api",
-    "search": "pipeline.api",
+    "export": "exports.writing",
+    "load": "api",
+    "load_network": "exports.loading",
+    "resume": "api",
+    "retrain": "api",
+    "search": "api",
+    "search_from": "api",
+    "write_report": "api",
 }
 __all__ = list(_HOMES)
 

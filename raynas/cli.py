@@ -34,6 +34,7 @@ SpaceName = Annotated[
         "mobilenetv2+, or file.py:function."
     ),
 ]
+MovedData = Annotated[str | None, Option(help="The run's images, if they have moved.")]
 SameSpace = Annotated[
     str | None, Option(help="The run's space as file.py:function, if it cannot be found.")
 ]
@@ -49,6 +50,9 @@ def search(
         Option(help="Class folders, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
     ] = None,
     space: SpaceName = None,
+    origin: Annotated[
+        str | None, Option("--from", help="A finished run, whose supernet is searched again.")
+    ] = None,
     limit: Annotated[
         list[str] | None, Option(help="macs=50M, params=1M or latency=5ms. Repeatable.")
     ] = None,
@@ -60,9 +64,12 @@ def search(
         ),
     ] = None,
     method: Annotated[
-        str | None, Option(help="pdnas (the default), or spos: no shrinking.")
+        str | None, Option(help="pdnas (the default), pdnas-paper as published, or spos.")
     ] = None,
     epochs: Annotated[int | None, Option(help="Of supernet training. Default: 60.")] = None,
+    confirm: Annotated[
+        int | None, Option(help="Finalists to train stand-alone; 0 for none. Default: 10.")
+    ] = None,
     seed: Annotated[
         int | None, Option(help="Decides the splits and every draw. Default: 0.")
     ] = None,
@@ -71,27 +78,30 @@ def search(
         list[str] | None, Option("--set", help="Any setting, such as scale.width=16. Repeatable.")
     ] = None,
 ) -> None:
-    """Train a supernet, search it, and print the front."""
+    """Train a supernet, search it, confirm the finalists, and print the front."""
     with _resumable(out):
-        from raynas.pipeline.api import start
+        from raynas import api
         from raynas.pipeline.inputs import Passed
-        from raynas.pipeline.settings import parse_settings
+        from raynas.pipeline.settings import merged, parse_settings
         from raynas.pipeline.settings_file import read_settings
 
         options = {
             "data": data,
             "space": space,
-            "limits": _pairs("--limit", limit),
+            "limits": _pairs("--limit", limit) or None,
             "objectives": ",".join(objective) if objective else None,
             "method": method,
             "training.epochs": epochs,
+            "confirm.trainings": confirm,
             "seed": seed,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        settings = parse_settings(
-            read_settings(file) if file else {}, given, _pairs("--set", assignments)
-        )
-        result = start(settings, out, Passed(), address=address)
+        layers = read_settings(file) if file else {}, given, _pairs("--set", assignments)
+        if origin:
+            changes = merged(*layers)
+            result = api.search_from(origin, **changes, out=out, address=address)
+        else:
+            result = api.start(parse_settings(*layers), out, Passed(), address=address)
     _show(result)
 
 
@@ -99,7 +109,7 @@ def search(
 def resume(
     run: RunFolder,
     space: SameSpace = None,
-    data: Annotated[str | None, Option(help="The run's images, if they have moved.")] = None,
+    data: MovedData = None,
     address: Address = None,
     assignments: Annotated[
         list[str] | None,
@@ -108,7 +118,7 @@ def resume(
 ) -> None:
     """Finish an interrupted run, and print the front."""
     with _resumable(run):
-        from raynas.pipeline import api
+        from raynas import api
 
         cluster = {}
         for name, value in _pairs("--set", assignments).items():
@@ -120,19 +130,67 @@ def resume(
 
 
 @app.command()
+def retrain(
+    run: RunFolder,
+    network: Annotated[
+        int | None, Option(help="Its number on the front. Default: the run's winner.")
+    ] = None,
+    architecture: Annotated[
+        str | None, Option(help="Any architecture of the run's space: JSON, or a file of it.")
+    ] = None,
+    epochs: Annotated[int | None, Option(help="Default: twice the supernet's.")] = None,
+    out: Annotated[str | None, Option(help="A new folder. Default: within the run's.")] = None,
+    space: SameSpace = None,
+    data: MovedData = None,
+    address: Address = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", help="Such as training.batch=256 or scale.width=64. Repeatable."),
+    ] = None,
+) -> None:
+    """Train one architecture to the end from fresh weights, and test it."""
+    if network is not None and architecture:
+        raise RaynasError("give --network or --architecture, not both")
+    with _resumable(out, "Run the same command again to continue."):
+        from raynas import api
+        from raynas.pipeline.derived import read_architecture
+        from raynas.pipeline.settings import merged
+
+        changes = merged(
+            {"space": space, "data": data},
+            {} if epochs is None else {"training.epochs": epochs},
+            _pairs("--set", assignments),
+        )
+        chosen = read_architecture(architecture) if architecture else network
+        result = api.retrain(run, chosen, **changes, out=out, address=address)
+    _show(result)
+
+
+@app.command()
 def export(
     run: RunFolder,
-    network: Annotated[int, Option(help="Its number on the front; 0 is the most accurate.")] = 0,
-    out: Annotated[
-        Path | None, Option(help="A new .pt2 file. Default: in the run's exports/.")
+    network: Annotated[
+        int | None,
+        Option(help="Its number on the front. Default: the best retraining, or else network 0."),
     ] = None,
+    format: Annotated[
+        str | None, Option(help="pt2 (torch.export, the default), safetensors or onnx.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="A new file. Default: in the run's exports/.")] = None,
     space: SameSpace = None,
 ) -> None:
-    """Save a network of the front as a torch.export program, which loads without raynas."""
-    from raynas.pipeline.api import load
-    from raynas.pipeline.export import export_network
+    """Save a network with its class names and preprocessing, checked against its logits."""
+    from raynas.exports import writing
 
-    print(export_network(load(run, space), network, out))
+    print(writing.export(run, network, format=format, out=out, space=space))
+
+
+@app.command()
+def report(run: RunFolder) -> None:
+    """Write a finished run's report.html anew: one page, which needs no other file."""
+    from raynas.api import write_report
+
+    print(write_report(run))
 
 
 @app.command()
@@ -153,7 +211,7 @@ def latency(
     ] = None,
 ) -> None:
     """Time a space's options on this machine, for a search on another."""
-    from raynas.pipeline.timing import time_run, write_table
+    from raynas.timing import time_run, write_table
 
     changes = _pairs("--set", assignments)
     if check and not out:
@@ -188,34 +246,36 @@ def _pairs(option: str, assignments: list[str] | None) -> dict[str, Any]:
 
 
 @contextmanager
-def _resumable(run: str) -> Iterator[None]:
+def _resumable(run: str | None, advice: str = "") -> Iterator[None]:
+    """`advice` is for a run whose folder is not known here."""
     try:
         yield
     except KeyboardInterrupt:
         from raynas.store.folder import Folder
 
-        folder = Folder(run)
-        saved = folder.list("manifests")
-        advice = (
-            f"Continue with: raynas resume {shlex.quote(folder.location)}"
-            if saved
-            else "No run was written."
-        )
+        if run:
+            folder, advice = Folder(run), "No run was written."
+            if folder.list("manifests"):
+                advice = f"Continue with: raynas resume {shlex.quote(folder.location)}"
         print(f"Interrupted. {advice}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 
 def _show(result: "Result") -> None:
     from raynas.pipeline.display import front_table, plain_console
+    from raynas.pipeline.verdicts import verdicts
 
-    console = plain_console()
-    console.print(
-        "\nThe front, on the validation images, with weights inherited from the supernet:"
-    )
+    console, folder = plain_console(), result.run.folder
+    console.print("\nOn the validation images:")
     console.print(front_table(result.front))
+    for line in verdicts(result):
+        print(line)
     if result.test_accuracy is not None:
-        console.print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")
-    print(f"Export it with: raynas export {shlex.quote(result.run.folder.location)}")
+        print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")
+    print(f"The report: {folder.location_of('report.html')}")
+    if not result.settings.architecture:
+        print(f"Train the winner to the end with: raynas retrain {shlex.quote(folder.location)}")
+    print(f"Export with: raynas export {shlex.quote(folder.location)}")
 
 
 def main() -> None:

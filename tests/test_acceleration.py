@@ -16,7 +16,7 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.discriminator.labels import label_paths
 from raynas.engine import memory
 from raynas.engine.acceleration import fusion_pays
-from raynas.engine.racing import MARKS, Race, count_pilots
+from raynas.engine.racing import MARKS, run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.pipeline.spaces import build_supernet
@@ -179,18 +179,23 @@ def test_racing_saves_images_and_keeps_the_labels_in_any_order(digits):
     Trainer(supernet, digits.split(TRAIN), TrainingSettings(epochs=1), 0, CPU).train(paths[:19])
     images = digits.split(TRAIN)[:50], digits.images.sample(800, np.random.default_rng(0))
     scorer = Scorer(supernet, *images, ScoringSettings(block=100), CPU)
-    full, pilots = scorer.score(paths), count_pilots(len(paths), 1)
-    race = Race.of(full[:pilots], paths, np.zeros(len(paths)), 0.5)
-    raced = scorer.score(paths[pilots:], race)
-    assert [scorer.score([path], race)[0] for path in paths[-20:]] == raced[-20:]
-    assert np.mean([len(score.trail) for score in raced]) < 0.75 * MARKS
-    for short, long in zip(raced, full[pilots:], strict=True):
+    rounds = []
+
+    def evaluate(some, race):
+        rounds.append((race, scores := scorer.score(some, race)))
+        return list(scores)
+
+    full, raced = scorer.score(paths), run_race(paths, paths, np.zeros(200), 0.5, evaluate)
+    race, second = rounds[1]
+    assert [scorer.score([path], race)[0] for path in paths[-20:]] == second[-20:]
+    assert sum(len(score.trail) for _, scores in rounds for score in scores) < 0.8 * MARKS * 200
+    for short, long in zip(raced, full, strict=True):
         assert short.trail == long.trail[: len(short.trail)]
     labels = [
         label_paths(*np.array([(s.accuracy, s.loss, 0) for s in scores]).T, 0.5, 1)
-        for scores in (full, full[:pilots] + raced)
+        for scores in (full, raced)
     ]
-    assert np.mean(labels[0] == labels[1]) >= 0.96
+    assert np.mean(labels[0] == labels[1]) >= 0.97
 
 
 @pytest.mark.gpu

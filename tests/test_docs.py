@@ -3,11 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import Command
 
 from raynas.pipeline.settings import Settings, parse_settings
 from raynas.pipeline.settings_file import read_settings
+from raynas.pipeline.spaces import build_supernet
+from raynas.space.limits import Feasible
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,10 +39,13 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-def test_the_settings_example_parses():
-    settings = parse_settings(
-        read_settings(ROOT / "examples/cifar10-macro.yaml"), {"data": "digits"}
-    )
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
+def test_a_recipe_parses_and_its_space_has_paths_within_its_limit(recipe):
+    settings = parse_settings(read_settings(recipe), {"data": "digits"})
+    shape = (3, *(settings.data.size or (32, 32)))
+    space = build_supernet(settings.space, settings.scale, shape, 1000, 0).space
+    feasible = Feasible(space, settings.limits)
+    assert len(feasible.unseen(1000, np.random.default_rng(0), ())) == 1000
     assert settings.training.flip
 
 

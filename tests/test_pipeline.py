@@ -6,6 +6,7 @@ import os
 import shutil
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -20,8 +21,8 @@ from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST
 from raynas.engine.device import as_input
 from raynas.engine.scorer import Scorer
-from raynas.pipeline.export import export_network
 from raynas.pipeline.settings import parse_settings
+from raynas.pipeline.settings_file import read_settings
 from raynas.pipeline.stages import stage_bounds
 from raynas.store.run import Run
 
@@ -40,9 +41,9 @@ def work(monkeypatch):
 
     work, train, score = Work(), Workers.train, Pool.submit
 
-    def spy_train(self, paths):
+    def spy_train(self, paths, together):
         work.trained += paths
-        return train(self, paths)
+        return train(self, paths, together)
 
     def spy_score(self, paths):
         if len(work.scored) == work.stop_after:
@@ -56,8 +57,16 @@ def work(monkeypatch):
 
 
 def test_the_paper_s_imagenet_schedule():
-    settings = parse_settings({"data": "digits", "training": {"epochs": 120, "batch": 10}})
-    assert stage_bounds(settings, 10) == [0, 20, 40, 60, 80, 100, 120]
+    recipe = read_settings(Path(__file__).parents[1] / "examples/imagenet-shufflenetv2.yaml")
+    assert stage_bounds(parse_settings(recipe, {"data": "digits"}), 1024) == [
+        0,
+        20,
+        40,
+        60,
+        80,
+        100,
+        120,
+    ]
 
 
 def test_a_run_records_every_stage_and_its_front(finished):
@@ -98,7 +107,7 @@ def test_path_module_export_and_reload_give_matching_logits_and_costs(finished):
     scorer = Scorer(finished.supernet, calibration, validation, scoring, torch.device("cpu"))
     images = as_input(torch.tensor(validation.pixels))
     for index in (0, len(finished.front) - 1):
-        network, file = finished.front[index], export_network(finished, index)
+        network, file = finished.front[index], raynas.export(finished, index)
         expected = scorer.outputs(finished.supernet.space.path(network.architecture))
         for module in (network.module(), torch.export.load(file).module()):
             torch.testing.assert_close(module(images), expected, atol=1e-3, rtol=1e-3)
@@ -151,10 +160,29 @@ def test_shrinking_steers_training_and_spos_does_not(cluster, tmp_path, work):
         assert Counter(result.evaluations["step"].to_pylist())[152] == 27
         assert len(result.front) == 1
         # 0->1 is dead when 1->2 is zero, so 27 paths compute 21 functions, each paid for once.
-        assert len(work.scored) == 21 * (2 if method == "pdnas" else 1)
+        assert len(work.scored) == 21 * (1 if method == "spos" else 2)
         return np.mean([1 not in path for path in work.trained[76:]])  # no convolution at all
 
-    assert dead_share("pdnas") < 0.12 < 0.2 < dead_share("spos")
+    assert dead_share("pdnas-paper") < 0.12 < 0.2 < dead_share("spos")
+
+
+def test_a_race_with_fair_sampling_resumes_to_the_same_labels(cluster, tmp_path, work):
+    changes = {
+        "scale": {"depth": 5},
+        "training": {"epochs": 1, "sampling": "fair"},
+        "shrinking": {"stages": 1, "paths": 100, "bands": 1, "warmup": 0.9},
+        "scoring": {"calibration_images": 30, "block": 90},
+    }
+    unbroken = search(chain, tmp_path / "a", **changes)
+    assert len(work.trained) == 3 * 19
+    labels = unbroken.evaluations.filter(unbroken.evaluations["step"].to_numpy() == 17).to_pylist()
+    assert 10 < sum(len(row["trail"]) < 8 for row in labels) < 76
+    work.__init__()
+    work.stop_after = 100
+    with pytest.raises(KeyboardInterrupt):
+        search(chain, tmp_path / "b", **changes)
+    work.__init__()
+    assert rows_of(raynas.resume(tmp_path / "b", progress=False)) == rows_of(unbroken)
 
 
 def test_limits_hold_in_every_stage_with_a_module_as_the_space(cluster, tmp_path, work):

@@ -15,9 +15,10 @@ from raynas.space.space import Decision, Space
 SHAPE = (1, 8, 8)
 SMALL = {
     "training": {"epochs": 8},
-    "shrinking": {"stages": 2, "paths": 16},
+    "shrinking": {"warmup": 1 / 6, "stages": 2, "paths": 16},
     "scoring": {"calibration_images": 100},
     "search": {"evaluations": 40, "population": 10},
+    "confirm": {"trainings": 0},
     "cluster": {"threads": 1, "trainers": 1, "evaluators": 0},
     "progress": False,
 }

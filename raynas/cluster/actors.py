@@ -1,23 +1,25 @@
 """The three kinds of actor: thin shells over the engine and the discriminator."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import ray
 import torch
+from numpy.typing import ArrayLike
 from ray import cloudpickle
 
 from raynas.data.images import Images
-from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
-from raynas.discriminator.labels import Labelling
-from raynas.engine.alone import calibrate, predict
-from raynas.engine.device import Arrays, dedicate_process, to_arrays
+from raynas.discriminator.shrinker import Rule, Shrinker
+from raynas.engine.alone import Trial, calibrate, predict, train_alone
+from raynas.engine.device import Arrays, dedicate_process, to_arrays, to_tensors
 from raynas.engine.exchange import Meeting, host_meeting, join_group
 from raynas.engine.memory import images_that_fit
 from raynas.engine.metrics import Score, classification
+from raynas.engine.objectives import own_values
 from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -48,6 +50,18 @@ class Snapshot:
     final: bool = False  # whether they serve the search, which has the user's objectives too
 
 
+@dataclass(frozen=True)
+class Trials:
+    """In place of a snapshot: train each path stand-alone, and stop it if it is below `bar`."""
+
+    snapshot: Snapshot
+    training: "ray.ObjectRef[Images]"
+    validation: "ray.ObjectRef[Images]"
+    settings: TrainingSettings
+    bar: float
+    seed: int
+
+
 class EvaluationActor:
     def __init__(self, job: ScoringJob) -> None:
         dedicate_process(job.threads)
@@ -62,13 +76,42 @@ class EvaluationActor:
     def ready(self) -> None:
         pass
 
-    def score(self, snapshot: Snapshot, paths: Sequence[Path]) -> list[Score]:
+    def score(self, snapshot: Snapshot | Trials, paths: Sequence[Path]) -> list[Any]:
+        if isinstance(snapshot, Trials):
+            return [self._try(snapshot, path) for path in paths]
         if snapshot.step != self._step:
             self._scorer.load(ray.get(snapshot.weights))
             self._step = snapshot.step
         return self._scorer.score(
             paths, snapshot.race, self._objectives if snapshot.final else None
         )
+
+    def _try(self, trials: Trials, path: Path) -> tuple[Trial, float]:
+        """Also gives the path's accuracy on the supernet."""
+        job, space = self._job, self._supernet.space
+        network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
+        images = ray.get(trials.training), job.calibration, ray.get(trials.validation)
+        assert job.settings.block
+        trial, logits = train_alone(
+            network,
+            images,
+            trials.settings,
+            trials.bar,
+            trials.seed,
+            job.settings.block,
+            self._device,
+        )
+        if not trial.stopped:
+            own = own_values(
+                self._objectives,
+                lambda: copy.deepcopy(network).eval(),
+                architecture=space.architecture(path),
+                logits=logits,
+                labels=torch.tensor(images[2].labels),
+                **space.cost(path),
+            )
+            trial = replace(trial, score=trial.score._replace(own=own))
+        return trial, self.score(trials.snapshot, [path])[0].accuracy
 
 
 class SupernetActor(EvaluationActor):
@@ -104,8 +147,8 @@ class SupernetActor(EvaluationActor):
     def load(self, step: int, state: Arrays) -> None:
         self._trainer.load(step, state)
 
-    def train(self, paths: Sequence[Path]) -> tuple[float, list[str]]:
-        return self._trainer.train(paths), self.notes()
+    def train(self, paths: Sequence[Path], together: int) -> tuple[float, list[str]]:
+        return self._trainer.train(paths, together), self.notes()
 
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()
@@ -115,10 +158,13 @@ class SupernetActor(EvaluationActor):
         network = self._supernet.extract(path)
         return to_arrays(calibrate(network, self._job.calibration, self._device))
 
-    def test(self, path: Path, images: Images) -> Score:
-        """The score of that network on other images."""
+    def test(self, path: Path, weights: Arrays | None, images: Images) -> Score:
+        """The score on other images of that network, or of one with its own weights."""
         network = self._supernet.extract(path)
-        calibrate(network, self._job.calibration, self._device)
+        if weights:
+            network.load_state_dict(to_tensors(weights))
+        else:
+            calibrate(network, self._job.calibration, self._device)
         logits = predict(network, images, self._block, self._device)
         return classification(logits, torch.tensor(images.labels))
 
@@ -126,19 +172,20 @@ class SupernetActor(EvaluationActor):
 class DiscriminatorActor:
     """Collects every evaluation and fits the discriminators. The run's record can rebuild it."""
 
-    def __init__(self, space: Space, settings: DiscriminatorSettings, seed: int) -> None:
+    def __init__(self, space: Space, rule: Rule) -> None:
         torch.set_num_threads(1)
-        self._space, self._settings, self._seed = space, settings, seed
+        self._shrinker = Shrinker(space, rule)
         self._scores: dict[int, dict[Path, Score]] = defaultdict(dict)
 
     def collect(self, step: int, scores: dict[Path, Score]) -> None:
         self._scores[step] |= scores
 
-    def fit(self, step: int, labelling: Labelling) -> None:
-        """On the paths that were scored with the weights after `step`."""
-        self._discriminator = Discriminator.fitted(
-            self._space, self._scores[step], labelling, self._settings, self._seed, step
-        )
+    def shrink(self, step: int) -> dict[str, float]:
+        """By the paths that were scored with the weights after `step`."""
+        return self._shrinker.shrink(step, self._scores[step])
 
-    def scores(self, paths: Sequence[Path]) -> np.ndarray:
-        return self._discriminator.scores(paths)
+    def scores(self, paths: ArrayLike) -> np.ndarray:
+        return self._shrinker.scores(paths)
+
+    def votes(self, paths: ArrayLike) -> np.ndarray:
+        return self._shrinker.votes(paths)

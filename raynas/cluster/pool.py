@@ -50,6 +50,7 @@ class Pool:
         self._queue: deque[Path] = deque()
         self._wanted: dict[Path, int] = {}  # and how often each has been lost
         self._snapshot: Any = None
+        self._patient = False
         self._seconds_per_path: float | None = None
         self._last_work = time.monotonic()
         self._room, self._room_checked = 0, -math.inf
@@ -67,9 +68,9 @@ class Pool:
         """The actors that are up or on their way."""
         return len(self._idle) + len(self._calls)
 
-    def use(self, snapshot: Any) -> None:
-        """Score with these weights from now on."""
-        self._snapshot = snapshot
+    def use(self, snapshot: Any, patient: bool = False) -> None:
+        """Score with these weights from now on. If `patient`, paths are dealt singly and once."""
+        self._snapshot, self._patient = snapshot, patient
         self._queue.clear()
         self._wanted.clear()
 
@@ -101,10 +102,11 @@ class Pool:
             self._drop(actor)
 
     def _deal(self) -> None:
-        if self._idle and not self._queue:
+        if self._idle and not self._queue and not self._patient:
             self._duplicate_late()
         # Shorter chunks at the end of the queue even out the load.
-        size = min(math.ceil(len(self._queue) / max(2 * self.ready - 1, 1)), LARGEST_CHUNK)
+        size = math.ceil(len(self._queue) / max(2 * self.ready - 1, 1))
+        size = min(size, 1 if self._patient else LARGEST_CHUNK)
         while self._queue and self._idle:
             taken = [self._queue.popleft() for _ in range(min(size, len(self._queue)))]
             if paths := [path for path in taken if path in self._wanted]:

@@ -1,16 +1,16 @@
 """The driver's handle on the discriminator actor, which replaces the actor if it is lost."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import ray
+from numpy.typing import ArrayLike
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raynas.cluster.actors import DiscriminatorActor
 from raynas.cluster.failures import Lost, fetch
-from raynas.discriminator.discriminator import DiscriminatorSettings
-from raynas.discriminator.labels import Labelling
+from raynas.discriminator.shrinker import Rule
 from raynas.engine.metrics import Score
 from raynas.space.space import Path, Space
 
@@ -18,27 +18,25 @@ from raynas.space.space import Path, Space
 class RemoteDiscriminator:
     """`record` is the run's scores by step, kept up to date by the caller."""
 
-    def __init__(
-        self,
-        space: Space,
-        settings: DiscriminatorSettings,
-        seed: int,
-        record: Mapping[int, dict[Path, Score]],
-    ) -> None:
-        self._arguments, self._record = (space, settings, seed), record
-        self._fitted: tuple[int, Labelling] | None = None
+    def __init__(self, space: Space, rule: Rule, record: Mapping[int, dict[Path, Score]]) -> None:
+        self._arguments, self._record = (space, rule), record
+        self._stages: dict[int, dict[str, float]] = {}
         self._start()
 
     def collect(self, step: int, scores: dict[Path, Score]) -> None:
         self._actor.collect.remote(step, scores)
 
-    def fit(self, step: int, labelling: Labelling) -> None:
-        self._fitted = None
-        self._call(lambda actor: actor.fit.remote(step, labelling))
-        self._fitted = step, labelling
+    def shrink(self, step: int) -> dict[str, float]:
+        """Once for each step, however often the pipeline starts anew."""
+        if step not in self._stages:
+            self._stages[step] = self._call(lambda actor: actor.shrink.remote(step))
+        return self._stages[step]
 
-    def scores(self, paths: Sequence[Path]) -> np.ndarray:
+    def scores(self, paths: ArrayLike) -> np.ndarray:
         return self._call(lambda actor: actor.scores.remote(paths))
+
+    def votes(self, paths: ArrayLike) -> np.ndarray:
+        return self._call(lambda actor: actor.votes.remote(paths))
 
     def close(self) -> None:
         ray.kill(self._actor)
@@ -50,8 +48,8 @@ class RemoteDiscriminator:
         self._actor: Any = actor.remote(*self._arguments)
         for step, scores in self._record.items():
             self.collect(step, scores)
-        if self._fitted:
-            self._actor.fit.remote(*self._fitted)
+        for step in self._stages:
+            self._actor.shrink.remote(step)
 
     def _call(self, send: Callable[[Any], Any]) -> Any:
         try:

@@ -13,6 +13,7 @@ from raynas.cluster.actors import (
     ScoringJob,
     Snapshot,
     SupernetActor,
+    Trials,
 )
 from raynas.cluster.failures import Regroup, fetch, fetch_all
 from raynas.cluster.layout import ClusterSettings
@@ -33,6 +34,7 @@ class Blueprint:
     cluster: ClusterSettings
     job: "ray.ObjectRef[ScoringJob]"
     images: "ray.ObjectRef[Images]"
+    validation: "ray.ObjectRef[Images]"  # the whole split
     training: TrainingSettings
     seed: int
 
@@ -88,9 +90,11 @@ class Workers:
             self.trainers
         )
 
-    def train(self, paths: Sequence[Path]) -> tuple[float, list[str]]:
+    def train(self, paths: Sequence[Path], together: int) -> tuple[float, list[str]]:
         """The first rank's loss, and what it could not speed up."""
-        [report, *_] = fetch_all([trainer.train.remote(paths) for trainer in self.trainers])
+        [report, *_] = fetch_all(
+            [trainer.train.remote(paths, together) for trainer in self.trainers]
+        )
         self.pool.release_idle()
         return report
 
@@ -104,6 +108,15 @@ class Workers:
 
     def score_for(self, race: Race | None = None, *, final: bool = False) -> None:
         self.pool.use(replace(self._snapshot, race=race, final=final))
+
+    def confirm_with(self, settings: TrainingSettings, bar: float) -> None:
+        """From now on the pool trains paths stand-alone."""
+        plan = self._plan
+        trials = Trials(self._snapshot, plan.images, plan.validation, settings, bar, plan.seed)
+        self.pool.use(trials, patient=True)
+
+    def notes(self) -> list[str]:
+        return fetch(self.trainers[0].notes.remote())
 
     def snapshot(self) -> tuple[int, Arrays]:
         """The trainers' step and state. Paths are scored with these weights from now on."""

@@ -91,7 +91,7 @@ def reopen_dataset(
     listing = list_images(settings, passed)
     pixels: np.ndarray | Streamed = replace(_lazily(listing, settings), channels=channels)
     if not settings.stream:
-        pixels, _ = _survey(_lazily(listing, settings), False)
+        pixels, _ = _survey(_lazily(listing, settings), settings.stream)
     images = Images(pixels, listing.labels)
     return Dataset(images, listing.classes, listing.reader, splits, listing.ignored)
 

@@ -17,7 +17,7 @@ from raynas.data.listing import SPLIT_WORDS, Listing, Reader, as_label, numbered
 from raynas.data.splits import TEST, TRAIN
 from raynas.errors import RaynasError, suggest
 
-_ROWS = 256  # read at a time
+_ROWS = 64  # read at a time
 _UNLABELLED = -1  # Hugging Face's label for a test set whose labels are not public
 
 
@@ -99,6 +99,7 @@ class Shards(Reader):
                         )
                     yield image
                 start += len(column)
+        pa.default_memory_pool().release_unused()
 
 
 def list_shards(

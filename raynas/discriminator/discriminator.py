@@ -1,8 +1,7 @@
 """Training a path discriminator (PDNAS, Algorithm 2)."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,11 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim.adam import adam
 
-from raynas.discriminator.labels import Labelling, label_paths
 from raynas.discriminator.models import build_model
 from raynas.schema import Section
-from raynas.seeds import stream
-from raynas.space.space import Path, Space, as_paths
+from raynas.space.space import Space, as_paths
 
 
 class DiscriminatorSettings(Section):
@@ -54,26 +51,6 @@ class Discriminator:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
             self.model = build_model(space)
-
-    @classmethod
-    def fitted(
-        cls,
-        space: Space,
-        scores: Mapping[Path, tuple[Any, ...]],
-        labelling: Labelling,
-        settings: DiscriminatorSettings,
-        seed: int,
-        step: int,
-    ) -> Self:
-        """Algorithm 1, lines 10 and 11, from each path's accuracy, standard error and loss."""
-        paths = sorted(scores)
-        accuracy, _, loss = np.array([scores[path][:3] for path in paths]).T
-        cost = space.columns(paths)[labelling.cost]
-        discriminator = cls(space, settings, stream(seed, "discriminator", step))
-        discriminator.fit(
-            space.rows(paths), label_paths(accuracy, loss, cost, labelling.ratio, labelling.bands)
-        )
-        return discriminator
 
     def scores(self, paths: ArrayLike) -> np.ndarray:
         with torch.no_grad():

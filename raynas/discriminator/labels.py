@@ -1,14 +1,6 @@
 """Which of a stage's scored paths count as good (PDNAS, Eq. 4; Algorithm 1, line 10)."""
 
-from typing import NamedTuple
-
 import numpy as np
-
-
-class Labelling(NamedTuple):
-    ratio: float
-    bands: int = 1
-    cost: str = "macs"
 
 
 def cost_bands(cost: np.ndarray, bands: int) -> np.ndarray:

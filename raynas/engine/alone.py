@@ -1,6 +1,8 @@
-"""A stand-alone network's batch-norm statistics and outputs, in fp32."""
+"""A stand-alone network: its batch-norm statistics and outputs in fp32, and a trial training."""
 
 import copy
+import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,9 +10,13 @@ from torch import Tensor, nn
 
 from raynas.data.images import Images
 from raynas.engine.calibration import Calibration
-from raynas.engine.device import as_input
+from raynas.engine.device import Arrays, as_input, to_arrays
 from raynas.engine.kernels import kernel_routes, routed
+from raynas.engine.metrics import Score, classification
+from raynas.engine.trainer import Diverged, Trainer, TrainingSettings
 from raynas.supernet.supernet import to_channels_last
+
+_DOUBT = 1  # standard errors by which a training must be below the bar to be stopped
 
 
 def calibrate(network: nn.Module, images: Images, device: torch.device) -> dict[str, Tensor]:
@@ -32,3 +38,40 @@ def predict(network: nn.Module, images: Images, block: int, device: torch.device
     blocks = (np.asarray(images.pixels[i : i + block]) for i in range(0, len(images), block))
     with torch.inference_mode(), routed(kernel_routes(twin)):
         return torch.cat([twin(as_input(torch.tensor(x, device=device))).cpu() for x in blocks])
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One short stand-alone training."""
+
+    score: Score  # on the whole validation split
+    early: float  # its accuracy after a third of the steps
+    stopped: bool  # there, because it was below the bar or had diverged
+    weights: Arrays  # with the statistics
+
+
+def train_alone(
+    network: nn.Module,
+    images: tuple[Images, Images, Images],
+    settings: TrainingSettings,
+    bar: float,
+    seed: int,
+    block: int,
+    device: torch.device,
+) -> tuple[Trial, Tensor]:
+    """`images` are for training, calibration and validation. Also gives the validation logits."""
+    training, calibration, validation = images
+    trainer, results = Trainer(network, training, settings, seed, device), []
+    for steps in (math.ceil(trainer.steps / 3), trainer.steps):
+        diverged = False
+        try:
+            trainer.fit_until(steps)
+        except Diverged:
+            diverged = True
+        calibrate(network, calibration, device)
+        logits = predict(network, validation, block, device)
+        results.append(score := classification(logits, torch.tensor(validation.labels)))
+        weak = score.accuracy + _DOUBT * score.standard_error < bar
+        if stopped := diverged or (weak and trainer.step < trainer.steps):
+            break
+    return Trial(score, results[0].accuracy, stopped, to_arrays(network.state_dict())), logits

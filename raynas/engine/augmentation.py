@@ -42,8 +42,10 @@ def shifted(
     reach = np.rint(augmentation.shift * np.array([height, width])).astype(int)
     shifts = rng.integers(-reach, reach + 1, (batch, 2))[share]
     flips = (rng.random(batch) < augmentation.flip / 2)[share]
-    if not reach.any() and not augmentation.flip:
-        return pixels[rows]
+    if not reach.any():
+        chosen = pixels.index_select(0, rows.to(pixels.device, non_blocking=True))
+        mirror = torch.tensor(np.flatnonzero(flips)).to(pixels.device, non_blocking=True)
+        return chosen.index_copy_(0, mirror, chosen.index_select(0, mirror).flip(2))
     draws = torch.tensor(np.column_stack([rows.numpy(), shifts, flips]))
     samples, down, right, mirrored = draws.to(pixels.device, non_blocking=True).T[..., None]
     lines = (torch.arange(height, device=pixels.device) + down).clamp(0, height - 1)

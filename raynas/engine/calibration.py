@@ -74,7 +74,8 @@ class Calibration:
             plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
             if plain and kinds[:2] == [nn.Conv2d, nn.BatchNorm2d] and conv.padding not in _WORDS:
                 count = 3 if kinds[-1] in ACTIVATIONS else 2
-                fused.append(partial(self._conv_norm, *[*layers[:count], nn.Identity()][:3]))
+                activation = layers[2] if count == 3 else nn.Identity()
+                fused.append(partial(self._conv_norm, conv, layers[1], activation))
                 layers = layers[count:]
             else:
                 fused.append(layers.pop(0))

@@ -56,7 +56,7 @@ def dedicate_process(threads: int) -> None:
 
 def as_input(pixels: Tensor) -> Tensor:
     """From uint8 [images, height, width, channels] to a channels-last batch in [0, 1]."""
-    return pixels.permute(0, 3, 1, 2) / 255
+    return pixels.permute(0, 3, 1, 2).float().div_(255)
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:

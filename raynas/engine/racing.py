@@ -1,11 +1,12 @@
 """Racing: a label needs only "above or below the cut", which part of the images often settles.
 
-Some paths, the pilots, are scored on every image. They show where the cuts lie, and how well the
-accuracy at each mark predicts the final one. Every other path stops at the first mark where it is
-clearly on one side, so its score still depends on nothing that happens beside it.
+There are three rounds. Some paths, the pilots, are scored on every image; they show roughly where
+the cuts lie, and how well the accuracy at each mark predicts the final one. Every other path stops
+at the first mark where it is clearly on one side. Then the cuts are known better, and those that
+stopped too near one are scored in full. So no score depends on what is scored beside it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,13 +17,9 @@ from raynas.space.space import Path
 
 MARKS = 8
 _PILOTS_IN_A_BAND = 24
-_CUT_DOUBT, _SCORE_DOUBT = 1, 2  # in standard errors
+_CUT_DOUBT, _SCORE_DOUBT, _LAST_DOUBT = 0.5, 2, 1.25  # in standard errors
 
-
-def count_pilots(paths: int, bands: int) -> int:
-    """All of the paths, if they are too few for racing to gain."""
-    pilots = max(paths // 8, _PILOTS_IN_A_BAND * bands)
-    return pilots if 2 * pilots <= paths else paths
+Verdict = tuple[float, float]  # the predicted accuracy, and its error
 
 
 @dataclass(frozen=True)
@@ -53,11 +50,45 @@ class Race:
             zones[function] = min(ends), max(ends)
         return cls(np.array(lines), zones)
 
-    def verdict(self, function: Path, trail: Sequence[float]) -> tuple[float, float] | None:
-        """The predicted accuracy and its error, if they settle the label."""
-        if not 0 < len(trail) < MARKS:
-            return None
-        slope, intercept, error = self.lines[len(trail) - 1].tolist()
-        accuracy, (low, high) = slope * trail[-1] + intercept, self.zones[function]
-        settled = not low - _SCORE_DOUBT * error <= accuracy <= high + _SCORE_DOUBT * error
-        return (min(max(accuracy, 0), 1), error) if settled else None
+    def verdict(self, function: Path, trail: Sequence[float]) -> Verdict | None:
+        """From the first mark that settles the label, if any does."""
+        low, high = self.zones[function]
+        for partial, (slope, intercept, error) in zip(
+            trail, self.lines[:-1].tolist(), strict=False
+        ):
+            accuracy = slope * partial + intercept
+            if not low - _SCORE_DOUBT * error <= accuracy <= high + _SCORE_DOUBT * error:
+                return min(max(accuracy, 0), 1), error
+        return None
+
+
+def run_race(
+    paths: Sequence[Path],
+    functions: Sequence[Path],
+    bands: np.ndarray,
+    ratio: float,
+    evaluate: Callable[[Sequence[Path], Race | None], list[Score]],
+) -> list[Score]:
+    """`evaluate` scores in full if it is given no race. Too few paths are not raced."""
+    pilots = max(len(paths) // 8, _PILOTS_IN_A_BAND * len(np.unique(bands)))
+    if 2 * pilots > len(paths):
+        return evaluate(paths, None)
+    scores = evaluate(paths[:pilots], None)
+    race = Race.of(scores, functions, bands, ratio)
+    scores += evaluate(paths[pilots:], race)
+    # From the trails, which begin alike whether or not an earlier attempt got to the last round.
+    accuracy, error = np.array(
+        [
+            (row >= pilots and race.verdict(functions[row], score.trail)) or (score.accuracy, 0)
+            for row, score in enumerate(scores)
+        ]
+    ).T
+    cuts = {band: np.quantile(accuracy[bands == band], 1 - ratio) for band in np.unique(bands)}
+    near = np.flatnonzero(abs(accuracy - list(map(cuts.get, bands))) < _LAST_DOUBT * error).tolist()
+    for row, score in zip(near, evaluate([paths[row] for row in near], None), strict=True):
+        scores[row] = score
+    return scores
+
+
+def is_partial(score: Score) -> bool:
+    return 0 < len(score.trail) < MARKS

@@ -23,7 +23,7 @@ from raynas.engine.calibration import Calibration, is_plain_sequence
 from raynas.engine.device import Arrays, as_input, autocast, choose_precision, to_tensors
 from raynas.engine.metrics import Metric, Score, classification, hits
 from raynas.engine.objectives import Objective, own_values
-from raynas.engine.racing import MARKS, Race
+from raynas.engine.racing import MARKS, Race, Verdict
 from raynas.errors import RaynasError
 from raynas.seeds import stream
 from raynas.space.space import Path
@@ -154,7 +154,7 @@ class Scorer:
 
     def _run_all(
         self, paths: Sequence[Path], race: Race | None
-    ) -> Iterator[tuple[list[Path], Tensor, tuple[float, float] | None]]:
+    ) -> Iterator[tuple[list[Path], Tensor, Verdict | None]]:
         """Walk the trie of the paths' stages depth first, running each function once.
 
         Gives the function's paths, its outputs, and the race's verdict if that cut them short.
@@ -177,14 +177,15 @@ class Scorer:
 
     def _run(
         self, stack: list[_Prefix], forks: set[int], judge: Callable[..., Any] | None
-    ) -> tuple[Tensor, tuple[float, float] | None]:
+    ) -> tuple[Tensor, Verdict | None]:
         outputs, verdict = [], None
         with torch.inference_mode(), autocast(self._device, self.precision):
             with self._calibration.measuring():
                 self._forward(stack, forks, 0)
             for batch in range(1, len(self._pixels)):
                 outputs.append(self._forward(stack, forks, batch).float())
-                if judge and (verdict := judge(self._trail(torch.cat(outputs)))):
+                last = batch == len(self._pixels) - 1
+                if judge and not last and (verdict := judge(self._trail(torch.cat(outputs)))):
                     break
         return torch.cat(outputs), verdict
 

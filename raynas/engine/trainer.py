@@ -20,15 +20,22 @@ from raynas.engine.exchange import summed_over_ranks
 from raynas.engine.memory import images_that_fit
 from raynas.errors import RaynasError
 from raynas.seeds import stream
+from raynas.space.sampling import Sampling
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
 
 _MOMENTUM = "momentum:"
 
 
+class Diverged(RaynasError):
+    pass
+
+
 class TrainingSettings(EngineSettings, Augmentation):
     epochs: PositiveInt = 60
     """Passes over the training split, warm-up included."""
+    sampling: Sampling = "size"
+    """Paths by their MACs (`size`), `uniform`, or `fair`: every option in each step, as FairNAS."""
     batch: int = Field(default=64, ge=2)
     """The images in one step, over all trainers."""
     micro_batch: int | None = Field(default=None, ge=2)
@@ -100,8 +107,12 @@ class Trainer:
 
     def fit(self, epochs: int | None = None) -> float:
         """Train a stand-alone network for so many more epochs, or to the end of the schedule."""
-        steps = range(self.step, self.steps)
-        return self._train([None] for _ in steps[: epochs and epochs * self._batches.per_epoch])
+        return self.fit_until(
+            self.step + epochs * self._batches.per_epoch if epochs else self.steps
+        )
+
+    def fit_until(self, step: int) -> float:
+        return self._train([None] for _ in range(self.step, min(step, self.steps)))
 
     def train(self, paths: Sequence[Path], together: int = 1) -> float:
         """One step on each path, or each run of so many (PDNAS, Eq. 1 and 7). Returns the loss."""
@@ -125,7 +136,7 @@ class Trainer:
             losses = [self._step(paths) for paths in steps]
         loss = torch.stack(losses).mean().item() if losses else 0.0
         if not math.isfinite(loss):
-            raise RaynasError(
+            raise Diverged(
                 f"training diverged before step {self.step}; lower training.learning_rate"
             )
         return loss

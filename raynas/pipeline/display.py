@@ -14,7 +14,7 @@ from raynas.space.limits import format_quantity
 if TYPE_CHECKING:
     from raynas.pipeline.result import Network
 
-TRAINING, SCORING = "Training steps", "Paths scored"
+TRAINING, SCORING, CONFIRMING = "Training steps", "Paths scored", "Confirmations"
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
@@ -40,6 +40,8 @@ class Display(Progress):
         self._noted: set[str] = set()
 
     def reach(self, work: str, completed: int, total: int) -> None:
+        if work not in self._bars:
+            self._bars[work] = self.add_task(work)
         self.update(self._bars[work], completed=completed, total=total)
 
     def worked(self, work: str, amount: int, trainers: int, pool: Pool) -> None:
@@ -75,7 +77,9 @@ class Display(Progress):
 def front_table(front: Sequence["Network"]) -> Table:
     timed = [name for name in ("latency", "measured_latency") if getattr(front[0], name)]
     headings = [name.replace("_latency", "") for name in timed]
-    table = Table("#", "accuracy", "MACs", "params", *headings, *front[0].objectives, box=None)
+    table = Table(
+        "#", "accuracy", "MACs", "params", *headings, *front[0].objectives, "weights", box=None
+    )
     table.add_column("options", overflow="fold")
     for index, network in enumerate(front):
         table.add_row(
@@ -85,6 +89,7 @@ def front_table(front: Sequence["Network"]) -> Table:
             format_quantity(network.params),
             *(f"{getattr(network, name):.3g}ms" for name in timed),
             *(f"{value:.4g}" for value in network.objectives.values()),
+            network.weights,
             " ".join(network.architecture.values()),
         )
     return table

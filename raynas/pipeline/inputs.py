@@ -36,10 +36,12 @@ class Inputs:
     supernet: Supernet  # with its initial weights
     objectives: Mapping[str, Objective]  # the user's own
     latency: LatencyTable | None
+    trained: Run | None = None  # whose checkpoint a new run starts from
 
 
 def separate_data(data: Any) -> tuple[Any, Any]:
     """From a `data` argument: what goes into the settings, and the arrays or data set if any."""
+    data = {} if data is None else data
     source = data.get("source", "") if isinstance(data, Mapping) else data
     if isinstance(source, str | os.PathLike):
         return data, None

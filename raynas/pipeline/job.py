@@ -1,6 +1,7 @@
 """One driver's part of a run: its checked inputs, and its actors, started anew when one is lost."""
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -16,16 +17,17 @@ from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.shipping import serialise
 from raynas.cluster.start import connect
 from raynas.cluster.workers import Blueprint, Workers
-from raynas.data.splits import SPLIT_NAMES, TRAIN
+from raynas.data.splits import SPLIT_NAMES, TRAIN, VALIDATION
 from raynas.engine.acceleration import fusion_pays
 from raynas.engine.device import to_arrays
 from raynas.engine.scorer import Scorer, ScoringSettings, default_block
+from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
 from raynas.pipeline.settings import Settings
-from raynas.pipeline.stages import Pipeline, stage_bounds
+from raynas.pipeline.stages import Pipeline, paths_to_score, stage_bounds
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
 from raynas.space.space import LATENCY, UNITS, as_paths
@@ -35,10 +37,15 @@ from raynas.store.run import Manifest, Run, put, put_arrays, put_table
 _MOST_LOSSES = 8  # in a row, with nothing saved between them
 
 
+def _progress(run: Run) -> object:
+    return run.manifest.step, run.manifest.evaluations, run.manifest.confirmations
+
+
 class Job:
     def __init__(self, settings: Settings, inputs: Inputs, display: Display) -> None:
         self._settings, self._inputs, self._display = settings, inputs, display
         self._dataset, self._supernet = dataset, supernet = inputs.dataset, inputs.supernet
+        self._began = time.monotonic()
         self._train = dataset.split(TRAIN)
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
@@ -50,9 +57,10 @@ class Job:
         ranges = {name: pair for name, *pair in ends}
         text = " to ".join(map(format_quantity, ranges["macs"])) + " MACs"
         if inputs.latency:
-            times = " to ".join(f"{time / UNITS[LATENCY]:.3g}" for time in ranges[LATENCY])
+            times = " to ".join(f"{end / UNITS[LATENCY]:.3g}" for end in ranges[LATENCY])
             text += f" and {times} ms on {inputs.latency.machine}"
-        display.say(f"Space: {supernet.space.size:,} paths of {text}")
+        if not settings.architecture:
+            display.say(f"Space: {supernet.space.size:,} paths of {text}")
 
     def _try_objectives(self) -> None:
         """On the untrained supernet, so that a mistake in one does not wait for the search."""
@@ -70,13 +78,18 @@ class Job:
         with connect(address) as private:
             settings, shape = self._settings, self._dataset.shape
             batch = min(settings.training.batch, len(self._train))
-            streamed = self._dataset.streamed
+            streamed, confirm = self._dataset.streamed, settings.confirm
             cluster = resolve(settings.cluster, batch, can_grow=not private, streamed=streamed)
             self._settings = settings.changed(
                 {
                     "cluster": cluster.model_dump(),
                     "data": {"size": shape[1:], "stream": streamed},
                     "scoring.block": settings.scoring.block or default_block(shape, cluster.device),
+                    "confirm": {
+                        "epochs": confirm.epochs or math.ceil(settings.training.epochs / 6),
+                        "parallel": confirm.parallel
+                        or max(min(cluster.trainers or 1, math.ceil(confirm.trainings / 3)), 1),
+                    },
                     **self._fusion(cluster),
                 }
             )
@@ -88,7 +101,7 @@ class Job:
         macs = feasible.space.costs(feasible.sample(64, stream(settings.seed, "fusion")))[
             :, 0
         ].mean()
-        paths = (len(self._bounds) - 2) * settings.shrinking.paths + settings.search.evaluations
+        paths = paths_to_score(settings, self._bounds, feasible.space.size)
         passes = {
             "training": 3 * self._bounds[-1] * settings.training.batch,
             "scoring": paths * sum(map(len, self._scoring_images)),
@@ -105,6 +118,12 @@ class Job:
         dataset, table = self._dataset, self._inputs.latency
         names = pa.array(dataset.names(), pa.string())
         splits = pa.table({"name": names, "split": pa.array(SPLIT_NAMES).take(dataset.splits)})
+        origin, step, state = self._inputs.trained, 0, to_arrays(self._supernet.state_dict())
+        if origin:
+            step, state = (
+                origin.manifest.step,
+                weights_of(origin.arrays(origin.manifest.checkpoint)),
+            )
         manifest = Manifest(
             settings=self._settings.model_dump(mode="json"),
             shape=dataset.shape,
@@ -112,26 +131,29 @@ class Job:
             data_fingerprint=dataset.fingerprint(),
             space_fingerprint=self._supernet.fingerprint(),
             splits=put_table(folder, "splits", splits),
-            checkpoint=put_arrays(folder, "checkpoints", to_arrays(self._supernet.state_dict())),
+            checkpoint=put_arrays(folder, "checkpoints", state),
+            step=step,
+            space_size=self._supernet.space.size,
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
         )
         return Run.create(folder, manifest)
 
     def complete(self, run: Run) -> None:
-        settings, images, losses = self._settings, ray.put(self._train), 0
-        record = Record(run, self._supernet.space, list(settings.own_objectives))
+        settings, losses = self._settings, 0
+        validation = self._dataset.split(VALIDATION)[: None if settings.confirm.trainings else 0]
+        images = ray.put(self._train), ray.put(validation)
+        record = Record(run, self._supernet.space, list(settings.own_objectives), self._began)
         code = serialise(self._supernet), serialise(self._inputs.objectives)
-        discriminator = RemoteDiscriminator(
-            record.space, settings.discriminator, settings.seed, record.scores
-        )
+        discriminator = RemoteDiscriminator(record.space, settings.rule, record.scores)
         with self._display, closing(discriminator):
             while run.manifest.statistics is None:
-                before = run.manifest.step, run.manifest.evaluations
+                before = _progress(run)
                 try:
                     self._attempt(record, code, images, discriminator)
                 except Regroup as cause:
                     record.commit()
-                    stuck = before == (run.manifest.step, run.manifest.evaluations)
+                    record.spend_on("restarting")
+                    stuck = before == _progress(run)
                     losses = losses + isinstance(cause, Lost) if stuck else 0
                     if losses == _MOST_LOSSES:
                         raise RaynasError(
@@ -147,7 +169,7 @@ class Job:
         self,
         record: Record,
         code: tuple[bytes, bytes],
-        images: ray.ObjectRef,
+        images: tuple[ray.ObjectRef, ray.ObjectRef],
         discriminator: RemoteDiscriminator,
     ) -> None:
         run, settings, cluster = record.run, self._settings, self._settings.cluster
@@ -160,7 +182,7 @@ class Job:
             cluster.threads,
         )
         workers = Workers(
-            Blueprint(cluster, ray.put(job), images, settings.training, settings.seed)
+            Blueprint(cluster, ray.put(job), *images, settings.training, settings.seed)
         )
         try:
             workers.start(

@@ -1,6 +1,7 @@
 """Every evaluation of a run, and the front among them."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raynas.engine.metrics import REPORTED, Score
+from raynas.pipeline.curves import Point, write_events
 from raynas.space.front import non_dominated
 from raynas.space.space import COSTS, Path, Space
 from raynas.store.run import Run, put_table
@@ -28,6 +30,11 @@ SCHEMA = pa.schema(
 def read_evaluations(run: Run) -> pa.Table:
     tables = [SCHEMA.empty_table(), *map(run.table, run.manifest.evaluations)]
     return pa.concat_tables(tables, promote_options="default")
+
+
+def read_confirmations(run: Run) -> pa.Table:
+    tables = list(map(run.table, run.manifest.confirmations))
+    return pa.concat_tables(tables) if tables else pa.table({})
 
 
 def read_scores(run: Run, space: Space, own: Sequence[str] = ()) -> dict[int, dict[Path, Score]]:
@@ -65,12 +72,19 @@ def front_of(candidates: pa.Table, objectives: Sequence[str]) -> pa.Table:
 
 
 class Record:
-    """The scores by step and path."""
+    """The scores by step and path, and what else a run notes as it goes."""
 
-    def __init__(self, run: Run, space: Space, own: Sequence[str] = ()) -> None:
+    def __init__(
+        self, run: Run, space: Space, own: Sequence[str] = (), began: float | None = None
+    ) -> None:
         self.run, self.space, self.own = run, space, own
         self.scores = read_scores(run, space, own)
         self._unsaved: list[tuple[int, Path, Score]] = []
+        self._stages = {stage["step"]: stage for stage in run.manifest.stages}
+        self._losses: dict[int, float] = {}
+        self._points: list[Point] = []
+        self._seconds = defaultdict(float, run.manifest.seconds)
+        self._work, self._since = "starting", began or time.monotonic()
 
     def __len__(self) -> int:
         return sum(map(len, self.scores.values()))
@@ -78,6 +92,23 @@ class Record:
     def add(self, step: int, scores: dict[Path, Score]) -> None:
         self.scores[step] |= scores
         self._unsaved += [(step, path, score) for path, score in scores.items()]
+
+    def add_stage(self, stage: dict[str, float], median: float) -> None:
+        self._stages[step := int(stage["step"])] = stage
+        values = {"median_accuracy": median, **{n: stage[n] for n in ("reliability", "share")}}
+        self._points += [(f"shrinking/{name}", step, value) for name, value in values.items()]
+
+    def plot(self, curve: str, step: int, value: float) -> None:
+        self._points.append((curve, step, value))
+
+    def add_loss(self, step: int, loss: float) -> None:
+        self._losses[step] = loss
+
+    def spend_on(self, work: str) -> None:
+        """The time from now on is counted for this."""
+        now = time.monotonic()
+        self._seconds[self._work] += now - self._since
+        self._work, self._since = work, now
 
     def commit(self, **changes: Any) -> None:
         """Commit the new scores, together with other `changes` to the manifest."""
@@ -92,5 +123,19 @@ class Record:
             }
             name = put_table(self.run.folder, "evaluations", pa.table(columns))
             changes["evaluations"] = [*self.run.manifest.evaluations, name]
+        losses, self._losses = self._losses, {}
+        if losses and "step" in changes:  # without a checkpoint those steps will be taken again
+            table = pa.table({"step": list(losses), "loss": list(losses.values())})
+            changes["losses"] = [
+                *self.run.manifest.losses,
+                put_table(self.run.folder, "losses", table),
+            ]
+            self._points += [("training/loss", step, loss) for step, loss in losses.items()]
         if changes:
-            self.run.commit(**changes)
+            self.spend_on(self._work)
+            self.run.commit(
+                **changes, stages=list(self._stages.values()), seconds=dict(self._seconds)
+            )
+            if points := self._points:
+                self._points = []
+                write_events(self.run.folder, points)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +19,9 @@ from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.pipeline.front import read_front
 from raynas.pipeline.inputs import Passed, price, rebuild_supernet, reload_dataset, stored_latency
-from raynas.pipeline.record import read_evaluations
+from raynas.pipeline.record import read_confirmations, read_evaluations
 from raynas.pipeline.settings import parse_settings
+from raynas.searchers.finals import winner_of
 from raynas.space.space import Architecture
 from raynas.store.run import Run
 from raynas.supernet.supernet import Supernet
@@ -31,7 +34,11 @@ def statistics_prefix(architecture: Architecture) -> str:
 
 @dataclass(frozen=True)
 class Network:
-    """A point of the front. Its scores are from the validation subset, with inherited weights."""
+    """A network and its scores on the validation images.
+
+    Its `weights` are "inherited" from the supernet, "confirmed" in a short stand-alone training, or
+    "retrained".
+    """
 
     architecture: Architecture
     accuracy: float
@@ -39,6 +46,8 @@ class Network:
     loss: float
     macs: int
     params: int
+    weights: str
+    _file: str | None = field(repr=False, compare=False)
     _result: "Result" = field(repr=False, compare=False)
     latency: float | None = None  # in milliseconds, by the table
     measured_latency: float | None = None  # of the whole network, if the table is this machine's
@@ -48,6 +57,9 @@ class Network:
         """An independent network in evaluation mode, for float images in [0, 1]."""
         supernet, run = self._result.supernet, self._result.run
         network = supernet.extract(supernet.space.path(self.architecture))
+        if self._file:
+            network.load_state_dict(to_tensors(run.arrays(self._file)))
+            return network.eval()
         assert run.manifest.statistics
         prefix = statistics_prefix(self.architecture)
         statistics = {
@@ -63,7 +75,9 @@ class Result:
     """
     Attributes:
         front: The Pareto front, the most accurate network first.
-        evaluations: Every scored path, the discriminators' included.
+        winner: The best in the confirm stage, and so the one to retrain; without that, `best`.
+        evaluations: Every path that the supernet scored, the discriminators' included.
+        confirmations: Every stand-alone training.
         test_accuracy: Of `best` on the test split, or None if there is none.
         classes: The name of each of the networks' outputs.
         shape: The channels, height and width of their inputs.
@@ -79,10 +93,33 @@ class Result:
         self.test_accuracy = manifest.test_accuracy
         self.evaluations = read_evaluations(run)
         self.front = list(map(self._network, read_front(run, self.settings).to_pylist()))
+        self.confirmations = read_confirmations(run)
+        self.winner = self._winner()
 
-    def _network(self, row: dict[str, Any]) -> Network:
-        own = {name: row.pop(name) for name in self.settings.own_objectives}
-        return Network(json.loads(row.pop("architecture")), **row, objectives=own, _result=self)
+    def _winner(self) -> Network:
+        limit, timings = self.settings.limits.latency or math.inf, self.run.manifest.timings
+        rows = [
+            row | {"weights": "confirmed", "measured_latency": timings.get(row["architecture"])}
+            for row in self.confirmations.to_pylist()
+            if row["file"] and timings.get(row["architecture"], 0) <= limit
+        ]
+        return self._network(winner_of(rows)) if rows else self.best
+
+    def _network(self, row: Mapping[str, Any]) -> Network:
+        return Network(
+            **{f.name: row[f.name] for f in fields(Network)[1:] if f.name in row},
+            architecture=json.loads(row["architecture"]),
+            objectives={name: row[name] for name in self.settings.own_objectives},
+            _file=row["file"],
+            _result=self,
+        )
+
+    def network(self, index: int) -> Network:
+        if not 0 <= index < len(self.front):
+            raise RaynasError(
+                f"there is no network {index}: the front has 0 to {len(self.front) - 1}"
+            )
+        return self.front[index]
 
     @property
     def best(self) -> Network:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from raynas.cluster.pool import Pool
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.engine.metrics import Score
+from raynas.engine.racing import is_partial
 from raynas.pipeline.record import Record, minimised, score_columns
 from raynas.pipeline.settings import Settings
 from raynas.searchers.nsga2 import NSGA2Search
@@ -39,6 +40,13 @@ class Scoring:
         while self._awaiting:
             self._collect()
         return [self.known[path] for path in paths]
+
+    def forget_partial(self, paths: Sequence[Path]) -> None:
+        """So that those which a race cut short are scored again."""
+        for path in paths:
+            for scores, key in ((self.known, path), (self._paid, self._function(path))):
+                if key in scores and is_partial(scores[key]):
+                    del scores[key]
 
     def search(self, feasible: Feasible, shrunk: Shrunk, settings: Settings) -> None:
         """PDNAS, Eq. 12."""

@@ -17,7 +17,7 @@ from pydantic import (
 from raynas.cluster.layout import ClusterSettings
 from raynas.data.sources import KINDS, DataSettings
 from raynas.discriminator.discriminator import DiscriminatorSettings
-from raynas.discriminator.labels import Labelling
+from raynas.discriminator.shrinker import Rule, ShrinkingSettings
 from raynas.engine.latency import LatencySettings
 from raynas.engine.metrics import Score
 from raynas.engine.scorer import ScoringSettings
@@ -26,10 +26,13 @@ from raynas.errors import RaynasError, suggest
 from raynas.pipeline.imports import import_path
 from raynas.schema import Section, explain
 from raynas.space.limits import Limits
-from raynas.space.space import COSTS, LATENCY
+from raynas.space.space import COSTS, LATENCY, Architecture
 
 OBJECTIVES = ("accuracy", *COSTS, LATENCY)
-_COLUMNS = (*OBJECTIVES, *Score._fields, "architecture", "step", "measured_latency", "weights")
+_COLUMNS = (
+    *(*OBJECTIVES, *Score._fields, "architecture", "step", "measured_latency", "weights", "file"),
+    *("role", "supernet_accuracy", "early_accuracy", "stopped"),
+)
 
 
 def objective_name(objective: Any) -> str:
@@ -39,21 +42,35 @@ def objective_name(objective: Any) -> str:
     return getattr(objective, "__name__", type(objective).__name__)
 
 
-class ShrinkingSettings(Section):
-    warmup: float = Field(default=1 / 6, gt=0, lt=1)
-    """The share of the training steps that come before the first discriminator."""
-    stages: PositiveInt = 5
-    """T of Algorithm 1: the number of discriminators."""
-    paths: int = Field(default=100, ge=2)
-    """k of Algorithm 1: the paths scored for each."""
-    ratio: float = Field(default=0.5, gt=0, lt=1)
-    """r of Algorithm 1: the share of them that is labelled good."""
-    epsilon: float = Field(default=0.1, ge=0, le=1)
-    """Eq. 9: the share of paths that is drawn from the whole space all the same."""
-    bands: PositiveInt = 4
-    """If a cost is an objective, paths compete within so many ranges of it. The paper has 1."""
-    racing: bool = True
-    """With about 200 paths or more, stop scoring each as soon as its label is clear."""
+# Each method's own defaults, which a user's settings override like any other.
+_AS_PUBLISHED = {"training": {"sampling": "uniform"}, "confirm": {"trainings": 0}}
+_METHODS: dict[str, dict[str, Any]] = {
+    "spos": _AS_PUBLISHED,
+    "pdnas-paper": _AS_PUBLISHED
+    | {
+        "shrinking": {
+            "warmup": 1 / 6,
+            "stages": 5,
+            "bands": 1,
+            "racing": False,
+            "memory": False,
+            "reliability": 0,
+        }
+    },
+}
+
+
+class ConfirmSettings(Section):
+    trainings: NonNegativeInt = 10
+    """Finalists that are trained stand-alone, the supernet's pick and the largest path first."""
+    random: NonNegativeInt = 2
+    """Random paths of the winner's size that are trained after them, for comparison."""
+    epochs: PositiveInt | None = None
+    """Of each. Default: a sixth of the supernet's."""
+    parallel: PositiveInt | None = None
+    """The trainings in a round. Default: one for each trainer, but at least three rounds."""
+    stop_early: bool = True
+    """Stop a weak one after a third of its steps, and the stage when none could clearly win."""
 
 
 class SearchSettings(Section):
@@ -73,8 +90,8 @@ class Settings(Section):
     """A built-in space, `module:function` or `file.py:function`."""
     scale: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments of the space's function, such as `width`."""
-    method: Literal["pdnas", "spos"] = "pdnas"
-    """`pdnas`, or `spos` for the same search without shrinking."""
+    method: Literal["pdnas", "pdnas-paper", "spos"] = "pdnas"
+    """`pdnas`; `pdnas-paper` for the algorithm as published; `spos` for that without shrinking."""
     objectives: tuple[str, ...] = ("accuracy", "macs")
     """What the front trades `accuracy` against: `macs`, `params`, `latency`, `file.py:function`."""
     limits: Limits = Limits()
@@ -88,7 +105,12 @@ class Settings(Section):
     shrinking: ShrinkingSettings = ShrinkingSettings()
     discriminator: DiscriminatorSettings = DiscriminatorSettings()
     search: SearchSettings = SearchSettings()
+    confirm: ConfirmSettings = ConfirmSettings()
     cluster: ClusterSettings = ClusterSettings()
+    origin: str | None = None
+    """Set by `search --from` and `retrain`: the run that they started from."""
+    architecture: Architecture | None = None
+    """Set by `retrain`: the one path that it trains."""
 
     @field_validator("objectives", mode="before")
     @classmethod
@@ -133,20 +155,19 @@ class Settings(Section):
         return self.data.model_copy(update={"stream": True}) if cropped else self.data
 
     @property
-    def labelling(self) -> Labelling:
-        shrinking, others = self.shrinking, self.objectives[1:]
-        if not others:
-            return Labelling(shrinking.ratio)
-        cost = next((name for name in others if name in OBJECTIVES), "macs")
-        return Labelling(shrinking.ratio, shrinking.bands, cost)
+    def rule(self) -> Rule:
+        """With only a user's objective to trade, MACs stand in for it."""
+        others = self.objectives[1:]
+        traded = next((name for name in others if name in OBJECTIVES), "macs") if others else None
+        return Rule(self.shrinking, self.discriminator, self.limits, traded, self.seed)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         return parse_settings(self.model_dump(), changes)
 
 
-def parse_settings(*layers: Mapping[str, Any]) -> Settings:
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers override earlier ones. A name may be dotted, as in `training.epochs`."""
-    values: dict[str, Any] = {"data": {}}
+    values: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
             if name in ("data", "data.source") and isinstance(value, str | os.PathLike):
@@ -156,6 +177,14 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
             if isinstance(value, Mapping) and isinstance(values.get(section), Mapping):
                 value = {**values[section], **value}
             values[section] = value
+    return values
+
+
+def parse_settings(*layers: Mapping[str, Any]) -> Settings:
+    values = merged({"data": {}}, *layers)
+    for section, defaults in _METHODS.get(str(values.get("method")), {}).items():
+        if isinstance(given := values.get(section, {}), Mapping):
+            values[section] = {**defaults, **given}
     if isinstance(values["data"], Mapping) and "source" not in values["data"]:
         raise RaynasError(f"no data was given: name {KINDS}")
     try:

@@ -1,33 +1,36 @@
-"""PDNAS's Algorithm 1, then its conditioned search."""
+"""PDNAS's Algorithm 1, then its conditioned search, then the confirm stage."""
 
-import json
 import time
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from raynas.cluster.failures import Regroup, fetch
+from raynas.cluster.failures import Regroup
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.workers import Workers
-from raynas.data.splits import TEST
 from raynas.discriminator.labels import cost_bands
+from raynas.discriminator.shrinker import why_not_shrunk
 from raynas.engine.metrics import Score
-from raynas.engine.racing import Race, count_pilots
+from raynas.engine.racing import Race, run_race
 from raynas.errors import RaynasError
+from raynas.pipeline.confirm import Confirmation
 from raynas.pipeline.display import SCORING, TRAINING, Display
-from raynas.pipeline.front import read_front, time_front
+from raynas.pipeline.finish import finish
 from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
-from raynas.pipeline.result import statistics_prefix
 from raynas.pipeline.scoring import Scoring
 from raynas.pipeline.settings import Settings
+from raynas.searchers.finals import Finals
+from raynas.searchers.opinion import Opinion
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
-from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import Path, as_paths
-from raynas.store.run import parquet_bytes, put_arrays
+from raynas.space.sampling import paths_in_a_step, training_paths
+from raynas.space.shrunk import Shrunk
+from raynas.space.space import Path
+from raynas.store.run import put_arrays
 
 _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl-C waits for
 
@@ -35,7 +38,7 @@ _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl
 def stage_bounds(settings: Settings, images: int) -> list[int]:
     """The training steps at which the warm-up and each stage of shrinking start, and the last."""
     steps, shrinking = settings.training.steps(images), settings.shrinking
-    if settings.method == "spos":
+    if settings.method == "spos" or settings.origin:
         return [0, steps]
     if steps <= shrinking.stages:
         raise RaynasError(
@@ -45,6 +48,13 @@ def stage_bounds(settings: Settings, images: int) -> list[int]:
     warmup = min(max(round(shrinking.warmup * steps), 1), steps - shrinking.stages)
     ends = [(steps - warmup) * stage // shrinking.stages for stage in range(shrinking.stages + 1)]
     return [0, *(warmup + end for end in ends)]
+
+
+def paths_to_score(settings: Settings, bounds: Sequence[int], space_size: int) -> int:
+    if settings.architecture:
+        return 1
+    labels = (len(bounds) - 2) * min(settings.shrinking.paths, space_size)
+    return labels + min(settings.search.evaluations, space_size)
 
 
 class Pipeline:
@@ -66,93 +76,109 @@ class Pipeline:
         self.step = self.run.manifest.step
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
-        labelling = (len(bounds) - 2) * min(settings.shrinking.paths, self.space.size)
+        self._only = settings.architecture and self.space.path(settings.architecture)
         display.reach(TRAINING, self.step, bounds[-1])
-        display.reach(
-            SCORING, len(record), labelling + min(settings.search.evaluations, self.space.size)
-        )
+        display.reach(SCORING, len(record), paths_to_score(settings, bounds, self.space.size))
 
     def complete(self, inputs: Inputs) -> None:
         shrunk, stages = Shrunk(), len(self.bounds) - 2
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
-            self.display.status["stage"] = f"shrinking {stage} of {stages}" if stage else "warm-up"
-            if stage:  # the first is the uniform warm-up
+            first = "warm-up" if stages else "training"
+            self.display.status["stage"] = f"shrinking {stage} of {stages}" if stage else first
+            if stage:
                 self.label(start, shrunk)
-                shrunk = self.fit_discriminator(start)
+                shrunk = self.shrink(start)
             self.train(start, end, shrunk)
-        self.display.status["stage"] = "search"
-        self.workers.score_for(final=True)
-        self.scoring().search(self.feasible, shrunk, self.settings)
-        self.finish(inputs)
+        self.search(shrunk)
+        if self.settings.confirm.trainings:
+            self.confirm()
+        self.record.spend_on("finishing")
+        self.display.note(self.workers.notes())
+        finish(self.record, self.settings, inputs, self.workers)
         self.display.status["stage"] = "done"
 
     def label(self, step: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 4 to 9."""
+        if self.step != step:
+            return
+        self.record.spend_on("labelling")
+        scoring, shrinking = self.scoring(), self.settings.shrinking
+        rng = stream(self.settings.seed, "labels", step)
+        paths = RandomSearch(self.feasible, rng, shrunk).ask(shrinking.paths)
+
+        def evaluate(some: Sequence[Path], race: Race | None) -> list[Score]:
+            self.workers.score_for(race)
+            if race is None:
+                scoring.forget_partial(some)
+            return scoring.evaluate(some)
+
+        if shrinking.racing:
+            bands = cost_bands(self.settings.rule.costs(self.space, paths), shrinking.bands)
+            run_race(paths, list(map(self.space.function, paths)), bands, shrinking.ratio, evaluate)
+        else:
+            scoring.evaluate(paths)
+
+    def shrink(self, step: int) -> Shrunk:
+        """Algorithm 1, lines 10 and 11."""
+        self.record.spend_on("discriminator")
+        stage = self.discriminator.shrink(step)
         if self.step == step:
-            rng, count = stream(self.settings.seed, "labels", step), self.settings.shrinking.paths
-            paths = RandomSearch(self.feasible, rng, shrunk).ask(count)
-            accuracy = [score.accuracy for score in self.race(paths)]
+            accuracy = [score.accuracy for score in self.record.scores[step].values()]
+            self.record.add_stage(stage, float(np.median(accuracy)))
+            held = why_not_shrunk(stage, self.settings.shrinking)
             self.display.say(
                 f"Step {step}: {len(accuracy)} paths score {min(accuracy):.1%} to "
-                f"{max(accuracy):.1%}, median {np.median(accuracy):.1%}"
+                f"{max(accuracy):.1%}{held and f', but {held}'}; {stage['share']:.0%} of the "
+                "space is kept"
             )
-
-    def race(self, paths: list[Path]) -> list[Score]:
-        scoring, (ratio, bands, cost) = self.scoring(), self.settings.labelling
-        pilots = count_pilots(len(paths), bands) if self.settings.shrinking.racing else len(paths)
-        scores = scoring.evaluate(paths[:pilots])
-        if pilots < len(paths):
-            functions = list(map(self.space.function, paths))
-            band = cost_bands(self.space.columns(paths)[cost], bands)
-            self.workers.score_for(Race.of(scores, functions, band, ratio))
-        return scores + scoring.evaluate(paths[pilots:])
-
-    def fit_discriminator(self, step: int) -> Shrunk:
-        """Algorithm 1, lines 10 and 11."""
-        self.discriminator.fit(step, self.settings.labelling)
         return Shrunk(self.discriminator.scores, self.settings.shrinking.epsilon)
 
     def train(self, start: int, end: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 1 and 12."""
         if self.step >= end:
             return
-        rng = stream(self.settings.seed, "training paths", start)
-        batches = (as_paths(self.feasible.sample(end - start, rng)) for _ in range(ROUNDS))
-        paths = shrunk.pick(batches, end - start, rng)
+        self.record.spend_on("training")
+        sampling, rng = (
+            self.settings.training.sampling,
+            stream(self.settings.seed, "training paths", start),
+        )
+        if self._only:
+            width, paths = 1, [self._only] * (end - start)
+        else:
+            width = paths_in_a_step(sampling, self.space)
+            paths = training_paths(sampling, end - start, self.feasible, shrunk, rng)
         while self.step < end:
-            began, chunk = time.monotonic(), paths[self.step - start :][: self._steps_per_call]
-            _, notes = self.workers.train(chunk)
+            began, steps = time.monotonic(), min(self._steps_per_call, end - self.step)
+            first = (self.step - start) * width
+            loss, notes = self.workers.train(paths[first : first + steps * width], width)
+            self._steps_per_call = int(steps * _CALL_SECONDS / (time.monotonic() - began)) + 1
+            self.step += steps
+            self.record.add_loss(self.step, loss)
             self.display.note(notes)
-            self._steps_per_call = int(len(chunk) * _CALL_SECONDS / (time.monotonic() - began)) + 1
-            self.step += len(chunk)
-            self._progress(TRAINING, len(chunk))
+            self._progress(TRAINING, steps)
             if self.workers.could_grow():
                 self.save()
                 raise Regroup("there is room for more trainers")
         self.save()
 
-    def finish(self, inputs: Inputs) -> None:
-        """Store the front with its networks' statistics. Only then are the test images used."""
+    def search(self, shrunk: Shrunk) -> None:
+        self.display.status["stage"] = "search"
+        self.record.spend_on("search")
+        self.workers.score_for(final=True)
+        if self._only:
+            self.scoring().evaluate([self._only])
+        else:
+            self.scoring().search(self.feasible, shrunk, self.settings)
         self.save()
         self.display.reach(SCORING, len(self.record), len(self.record))  # limits may leave fewer
-        if inputs.latency and inputs.latency.is_local():
-            self.run.commit(
-                timings=time_front(self.run, self.settings, inputs.supernet, inputs.latency)
-            )
-        front, test = read_front(self.run, self.settings), inputs.dataset.split(TEST)
-        architectures = [json.loads(text) for text in front["architecture"].to_pylist()]
-        trainer = self.workers.trainers[0]
-        self.display.note(fetch(trainer.notes.remote()))
-        statistics: dict[str, np.ndarray] = {}
-        for architecture in architectures:
-            arrays = fetch(trainer.statistics.remote(self.space.path(architecture)))
-            statistics |= {statistics_prefix(architecture) + name: x for name, x in arrays.items()}
-        best = self.space.path(architectures[0])
-        tested = fetch(trainer.test.remote(best, test)).accuracy if len(test) else None
-        self.run.folder.write("front.parquet", parquet_bytes(front))
-        self.run.commit(
-            statistics=put_arrays(self.run.folder, "statistics", statistics), test_accuracy=tested
-        )
+
+    def confirm(self) -> None:
+        self.display.status["stage"] = "confirm"
+        self.record.spend_on("confirming")
+        scores, seed = self.record.scores[self.step], self.settings.seed
+        opinion = Opinion(self.feasible, scores, self.discriminator.votes, seed)
+        finals = Finals(self.feasible, opinion, seed)
+        Confirmation(self.record, self.settings, finals, self.workers, self.display).complete()
 
     def scoring(self) -> Scoring:
         progress = partial(self._progress, SCORING)

@@ -39,6 +39,7 @@ class GuidedSearch:
         excess: How far a path is over limits that the space's cost table does not know of.
         hint: An opinion of paths from elsewhere, trusted as far as the results bear it out.
         starts: Paths to try first. They may leave out the last choices.
+        design: Whether paths that probe the whole space follow them, before the model takes over.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class GuidedSearch:
         excess: Callable[[Path], float] | None = None,
         hint: Hint | None = None,
         starts: Sequence[Path] = (),
+        design: bool = True,
     ) -> None:
         self.feasible, self.space, self.seed = feasible, feasible.space, seed
         self._excess, self._hint = excess, hint
@@ -66,8 +68,8 @@ class GuidedSearch:
         begun = [
             (*start, *[UNREACHED] * (len(self.space.choices) - len(start))) for start in starts
         ]
-        design = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
-        self._design = feasible.new_among(design, ())
+        firsts = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
+        self._design = feasible.new_among(firsts if design else firsts[: len(begun)], ())
 
     def ask(self, count: int) -> list[Path]:
         """`count` new paths within the limits; fewer only when there are no more."""
@@ -91,13 +93,22 @@ class GuidedSearch:
     def _next(self) -> Path | None:
         rng = stream(self.seed, "proposal", len(self.asked))
         if len(self.asked) < len(self._design) or np.isfinite(self.objectives).all(1).sum() < 2:
-            ranking = [p for p in self._design if p not in self._taken] or self._near_design(rng)
+            ranking = [p for p in self._design if p not in self._taken] or self._unmodelled(rng)
         else:
             ranking = self._screened(rng)
         return self._first_allowed(ranking, rng)
 
-    def _near_design(self, rng: np.random.Generator) -> list[Path]:
-        """While no result is in: an edit or two of a uniform path says more than a stranger."""
+    def _unmodelled(self, rng: np.random.Generator) -> list[Path]:
+        """While no result is in: by the hint, or else an edit or two of a uniform path, which says
+        more than a stranger.
+        """
+        if self._hint:
+            edits = self._edits(self.space.rows(self._design), rng)
+            drawn = np.vstack([edits, self.feasible.sample(EDITS, rng)])
+            if not (new := self.feasible.new_among(drawn, self._taken)):
+                return []
+            opinions = self._hint(self.space.rows(new)).reshape(len(new), -1).sum(1)
+            return [new[row] for row in np.argsort(-opinions, kind="stable")]
         if not len(uniform := self._features.uniform_paths()):
             return []
         paths = self.space.complete(uniform[[len(self.asked) % len(uniform)] * 8], rng)

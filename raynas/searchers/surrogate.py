@@ -12,7 +12,8 @@ from raynas.searchers.features import Features
 from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
 from raynas.space.front import non_dominated
 
-Hint = Callable[[np.ndarray], np.ndarray]  # an outside opinion of paths: higher is better, near ±1
+# Outside opinions of paths, [paths] or [paths, opinions]: higher is better, and near ±1.
+Hint = Callable[[np.ndarray], np.ndarray]
 
 PESSIMISM = 0.8  # with one objective: how far below average a path unlike any other is expected
 DISAPPOINTMENT = 0.2  # deviations that a running trial is assumed to fall short, to spread trials
@@ -63,11 +64,14 @@ class Surrogate:
             for column, tuning in zip(objectives.T, tunings, strict=True)
         ]
         residuals = list(self._merits)
-        if hint:  # a regression whose weight starts at a half, so a misleading hint fades
-            opinions = hint(paths)
-            self._usual, opinions = opinions.mean(), opinions - opinions.mean()
-            self._trust = (opinions @ residuals[0] + 1) / (opinions @ opinions + 2)
-            residuals[0] = residuals[0] - self._trust * opinions
+        if hint:  # a regression whose weights start at a half, so a misleading hint fades
+            opinions = hint(paths).reshape(len(paths), -1)
+            self._usual, opinions = opinions.mean(0), opinions - opinions.mean(0)
+            prior = 2 * np.eye(opinions.shape[1])
+            self._trust = np.linalg.solve(
+                opinions.T @ opinions + prior, opinions.T @ residuals[0] + 1
+            )
+            residuals[0] = residuals[0] - opinions @ self._trust
         points = features(paths)
         self._processes = [
             GaussianProcess(points, values, features.groups, tuning.kernel)
@@ -88,7 +92,7 @@ class Surrogate:
         predictions = (process.predict(points) for process in self._processes)
         hopes = np.array([mean + optimism * deviation for mean, deviation in predictions])
         if self._hint:
-            hopes[0] += self._trust * (self._hint(paths) - self._usual)
+            hopes[0] += (self._hint(paths).reshape(len(paths), -1) - self._usual) @ self._trust
         return hopes
 
     def margins(self, hopes: np.ndarray, weights: np.ndarray, in_merits: bool) -> np.ndarray:

@@ -73,6 +73,17 @@ class CellGraph:
                 live.append(index)
         return live[::-1]
 
+    def useful(self, present: np.ndarray) -> np.ndarray:
+        """Of [paths, edges], those on a route from an input to an output."""
+        fed, needed = np.zeros((2, len(self.labels), len(present)), bool)
+        fed[: self.inputs] = needed[list(self.outputs)] = True
+        for edge, (source, target) in enumerate(self.edges):
+            fed[target] |= fed[source] & present[:, edge]
+        for edge, (source, target) in reversed(list(enumerate(self.edges))):
+            needed[source] |= needed[target] & present[:, edge]
+        sources, targets = map(list, zip(*self.edges, strict=True))
+        return present & (fed[sources] & needed[targets]).T
+
     def edge_adjacency(self) -> np.ndarray:
         """[edges, edges]: 1 where the row's edge feeds the column's."""
         return nx.to_numpy_array(nx.line_graph(nx.DiGraph(self.edges)), nodelist=self.edges)

@@ -123,7 +123,7 @@ class Feasible:
         """The one whose live part has the most MACs, as far as climbing from samples finds."""
         paths, leaders = as_paths(self.sample(256, rng)), None
         while True:
-            sizes = self.space.live_costs(paths)[:, 0]
+            sizes = self.space.live_macs(paths)
             best = [paths[row] for row in np.argsort(-sizes, kind="stable")[:8]]
             if best == leaders:
                 return best[0]

@@ -71,16 +71,20 @@ class Space:
         """[paths, costs] of the stand-alone networks, dead edges included."""
         return self.diagram.walk(self.rows(paths))[1]
 
-    def live_costs(self, paths: ArrayLike) -> np.ndarray:
-        """`costs` without the dead edges: what the network that the path computes needs."""
+    def pruned(self, paths: ArrayLike) -> np.ndarray:
+        """The paths with zeros on the edges that no input feeds or no output needs."""
         rows = self.rows(paths).copy()
         for cell in self.cells:
-            for row in rows if cell.zeros else ():
-                live = cell.live(row.tolist())
-                row[[c for edge, c in enumerate(cell.choices) if edge not in live]] = min(
-                    cell.zeros
-                )
-        return self.costs(rows)
+            if cell.zeros:
+                options = rows[:, cell.choices]
+                present = (options != UNREACHED) & ~np.isin(options, list(cell.zeros))
+                idle = present & ~cell.graph.useful(present)
+                rows[:, cell.choices] = np.where(idle, min(cell.zeros), options)
+        return rows
+
+    def live_macs(self, paths: ArrayLike) -> np.ndarray:
+        """A path's size: the MACs that can bear on its output."""
+        return self.costs(self.pruned(paths))[:, 0]
 
     def columns(self, paths: ArrayLike) -> dict[str, np.ndarray]:
         """Each cost of the paths, by name and in the units that users see."""

@@ -24,6 +24,22 @@ class Folder:
                 self._uri if "://" in self._uri else absolute
             )
 
+    def inside(self, name: str) -> "Folder":
+        base, mark, options = (
+            self._uri.partition("?") if "://" in self._uri else (self._uri, "", "")
+        )
+        return Folder(f"{base.rstrip('/')}/{name}{mark}{options}")
+
+    def location_of(self, name: str) -> str:
+        return self.inside(name).location
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.normpath(self._root))
+
+    def __fspath__(self) -> str:
+        return self._uri
+
     def list(self, subfolder: str = "") -> list[str]:
         selector = fs.FileSelector(f"{self._root}/{subfolder}", allow_not_found=True)
         with self._explained("read"):

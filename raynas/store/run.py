@@ -31,6 +31,12 @@ class Manifest(BaseModel):
     checkpoint: FileName
     step: int = 0  # the checkpoint's
     evaluations: list[FileName] = []
+    stages: list[dict[str, float]] = []  # of shrinking
+    losses: list[FileName] = []
+    confirmations: list[FileName] = []
+    largest: str | None = None  # the architecture of the largest feasible path, among them
+    space_size: int | None = None
+    seconds: dict[str, float] = {}  # by the kind of work
     latency: FileName | None = None  # the table
     timings: dict[str, float] = {}  # the finalists' measured latency, by architecture as JSON
     statistics: FileName | None = None  # of the front's networks; set when the run has finished

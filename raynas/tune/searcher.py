@@ -290,7 +290,7 @@ class PDNASSearch(Searcher):
 
 
 def _opinion_of(run: Any) -> Any:
-    from raynas.pipeline.api import load  # these import torch, which a plain study does not need
+    from raynas.api import load  # these import torch, which a plain study does not need
     from raynas.tune.warm_start import RunOpinion
 
     return RunOpinion(load(run) if isinstance(run, str | os.PathLike) else run)

@@ -9,6 +9,7 @@ import torch
 from ray import cloudpickle, tune
 from safetensors.numpy import load
 
+from raynas import api
 from raynas.cluster.shipping import serialise
 from raynas.data.images import Images
 from raynas.data.splits import TRAIN
@@ -18,7 +19,6 @@ from raynas.engine.metrics import classification
 from raynas.engine.scorer import Scorer, default_block
 from raynas.engine.trainer import Trainer
 from raynas.errors import RaynasError
-from raynas.pipeline import api
 from raynas.pipeline.inputs import Passed, new_inputs, separate_data
 from raynas.pipeline.result import Result
 from raynas.pipeline.settings import Settings, parse_settings

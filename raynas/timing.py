@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from raynas.api import load
 from raynas.engine.latency import LatencyTable, time_networks
 from raynas.errors import RaynasError
-from raynas.pipeline.api import load
 from raynas.pipeline.settings import parse_settings
 from raynas.pipeline.spaces import build_supernet, space_name
 from raynas.store.folder import Folder

@@ -1,0 +1,203 @@
+"""Starting, resuming and opening runs. Bad input is refused before anything is written."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from raynas.errors import RaynasError
+from raynas.pipeline import derived
+from raynas.pipeline.display import Display
+from raynas.pipeline.inputs import Inputs, Passed, new_inputs, separate_data, stored_inputs
+from raynas.pipeline.job import Job
+from raynas.pipeline.result import Result
+from raynas.pipeline.settings import Settings, parse_settings
+from raynas.pipeline.spaces import SpaceLike, space_name
+from raynas.report.page import write_page
+from raynas.space.space import Architecture
+from raynas.store.folder import Folder
+from raynas.store.lease import Lease
+from raynas.store.run import Run
+
+Location = str | os.PathLike[str]
+
+
+def search(
+    space: SpaceLike,
+    data: Any,
+    *,
+    out: Location,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train a supernet on `data`, search it, confirm the finalists, and return the front.
+
+        result = raynas.search("nasbench201", "photos/", limits={"macs": 50e6}, out="runs/a")
+
+    Args:
+        space: A built-in space's name, a function `(channels, classes) -> nn.Module`, or a module.
+        data: Class folders, Parquet, a name such as "digits", `(images, labels)`, a torch
+            `Dataset`, or the `data` settings with any of these as their `source`.
+        out: A new folder for the run, on disk or at any `pyarrow.fs` URI.
+        address: A Ray cluster. Default: the connected one, or a private one on this machine.
+        progress: Show progress on standard error.
+        settings: Any other setting, such as `training={"epochs": 20}`.
+    """
+    data, images = separate_data(data)
+    parsed = parse_settings(settings, {"data": data, "space": space_name(space)})
+    passed = Passed(space, images, settings.get("objectives", ()))
+    return start(parsed, out, passed, address=address, progress=progress)
+
+
+def start(
+    settings: Settings,
+    out: Location,
+    passed: Passed,
+    *,
+    address: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """`search`, with the settings already parsed."""
+    Run.check_vacant(out)
+    if settings.origin or settings.architecture:
+        raise RaynasError("origin and architecture are set by `search --from` and by `retrain`")
+    settings = settings.changed({"space": settings.space and space_name(settings.space)})
+    return _create(Folder(out), settings, new_inputs(settings, passed), passed, address, progress)
+
+
+def search_from(
+    run: Location,
+    space: SpaceLike | None = None,
+    *,
+    out: Location,
+    data: Any = None,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Search a finished run's supernet again, for a new budget. It is not trained further.
+
+        raynas.search_from("runs/a", limits={"macs": 20e6}, out="runs/b")
+
+    Args:
+        space, data: As for `resume`.
+        settings: New `limits`, `objectives`, `latency`, `search`, `confirm`, `scoring`, `cluster`.
+    """
+    Run.check_vacant(out)
+    origin, (data, images) = load(run).run, separate_data(data)
+    passed = Passed(space, images, settings.get("objectives", ()))
+    parsed = derived.new_budget(origin, {**settings, "data": data})
+    inputs = derived.budget_inputs(origin, parsed, passed)
+    return _create(Folder(out), parsed, inputs, passed, address, progress)
+
+
+def retrain(
+    run: Location,
+    architecture: Architecture | int | None = None,
+    *,
+    out: Location | None = None,
+    space: SpaceLike | None = None,
+    data: Any = None,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train one architecture of a finished run's space to the end, from fresh weights.
+
+    The result's `best` is the trained network. If it is interrupted, the same call resumes it.
+
+    Args:
+        architecture: Any architecture, or a number on the front. Default: the run's winner.
+        out: A folder for the retraining, which is a run itself. Default: within the run's.
+        space, data: As for `resume`.
+        settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
+    """
+    data, images = separate_data(data)
+    result = Result(Run.open(run), passed := Passed(space, images))
+    if not isinstance(architecture, Mapping):
+        network = result.winner if architecture is None else result.network(architecture)
+        architecture = network.architecture
+    parsed = derived.retraining(result, architecture, settings | ({"data": data} if data else {}))
+    name = f"{derived.RETRAINED}/{derived.retraining_name(parsed)}"
+    folder = Folder(out) if out else result.run.folder.inside(name)
+    if out or not folder.list("manifests"):
+        Run.check_vacant(folder)
+        inputs = derived.retraining_inputs(result, parsed, passed)
+        retrained = _create(folder, parsed, inputs, passed, address, progress)
+    else:
+        changes = {"cluster": parsed.cluster.model_dump(exclude_unset=True)}
+        changes["data"] = {"source": parsed.data.source}
+        retrained = _continue(folder, changes, passed, address, progress)
+    if not out:
+        write_page(result)
+    return retrained
+
+
+def resume(
+    run: Location,
+    space: SpaceLike | None = None,
+    *,
+    data: Any = None,
+    objectives: Iterable[Any] = (),
+    cluster: Mapping[str, Any] | None = None,
+    address: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Finish an interrupted run, with the result that it would have had.
+
+    Args:
+        space: Needed only if the run's space has no import path.
+        data: Needed only if the images have moved, or were passed from Python.
+        objectives: Needed only for functions that have no import path.
+        cluster: Changed `cluster` settings. Other trainers, threads or devices round differently.
+    """
+    data, images = separate_data(data)
+    changes, passed = {"cluster": cluster or {}, "data": data}, Passed(space, images, objectives)
+    return _continue(Folder(run), changes, passed, address, progress)
+
+
+def load(run: Location, space: SpaceLike | None = None, *, data: Any = None) -> Result:
+    """The result of a finished run.
+
+    `space` is needed only if it has no import path, and `data` only to score again on images that
+    were passed from Python.
+    """
+    return Result(Run.open(run), Passed(space, data))
+
+
+def write_report(run: Location) -> str:
+    """Write a finished run's `report.html` anew. Returns where."""
+    return write_page(load(run))
+
+
+def _create(
+    folder: Folder,
+    settings: Settings,
+    inputs: Inputs,
+    passed: Passed,
+    address: str | None,
+    progress: bool,
+) -> Result:
+    display = Display(progress)
+    job = Job(settings, inputs, display)
+    with job.connected(address), Lease(folder, display.status):
+        run = job.create_run(folder)
+        job.complete(run)
+    write_page(result := Result(run, passed))
+    return result
+
+
+def _continue(
+    folder: Folder, changes: Mapping[str, Any], passed: Passed, address: str | None, progress: bool
+) -> Result:
+    run = Run.open(folder)
+    if run.manifest.statistics is None:
+        settings, display = parse_settings(run.manifest.settings, changes), Display(progress)
+        job = Job(settings, stored_inputs(run, settings, passed), display)
+        with Lease(folder, display.status):
+            run = Run.open(folder)  # its last owner may have committed since
+            run.commit()  # and from here on cannot
+            with job.connected(address):
+                job.complete(run)
+        write_page(Result(run, passed))
+    return Result(run, passed)

@@ -1,0 +1,34 @@
+"""A safetensors export as a module again."""
+
+import json
+import os
+
+import safetensors
+from torch import nn
+
+from raynas.errors import RaynasError
+from raynas.exports.formats import ABOUT
+from raynas.networks import SPACES
+from raynas.pipeline.spaces import SpaceLike, build_supernet
+
+
+def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -> nn.Module:
+    """In evaluation mode. A file never names code to import, so your own `space` must be passed."""
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            about = json.loads((opened.metadata() or {})[ABOUT])
+            state = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise RaynasError(f"{file} is not a safetensors export of raynas: {error}") from None
+    space = SPACES.get(about["space"]) if space is None else space
+    if space is None:
+        raise RaynasError(f"{file} is from a space of your own; pass it as space=...")
+    supernet = build_supernet(
+        space, about["scale"], tuple(about["shape"]), len(about["classes"]), 0
+    )
+    network = supernet.extract(supernet.space.path(about["architecture"]))
+    try:
+        network.load_state_dict(state)
+    except RuntimeError:
+        raise RaynasError(f"the weights in {file} do not fit this space") from None
+    return network.eval()

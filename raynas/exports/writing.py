@@ -1,0 +1,94 @@
+"""`raynas export`. Nothing is written unless the file gives its source's logits."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raynas.api import Location, load
+from raynas.errors import RaynasError, suggest
+from raynas.exports.formats import FORMATS
+from raynas.networks import SPACES
+from raynas.pipeline.derived import retrainings
+from raynas.pipeline.result import Network, Result
+from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.store.folder import Folder
+
+_TOLERANCE = 1e-3  # of the largest logit
+
+
+def export(
+    run: Location | Result,
+    network: int | None = None,
+    *,
+    format: str | None = None,
+    out: Location | None = None,
+    space: SpaceLike | None = None,
+) -> str:
+    """Write a network to `out`, or into the run's `exports`. Returns where.
+
+    Args:
+        network: Its number on the front. Default: the run's most accurate retraining, or else 0.
+        format: "pt2" for `torch.export`, "safetensors" or "onnx". Default: by `out`, or "pt2".
+        space: Needed only if the run's space has no import path.
+    """
+    file = Path(out) if out else None
+    suffix = file.suffix.lower().removeprefix(".") if file else ""
+    format = (format or (suffix if suffix in FORMATS else "pt2")).lower()
+    if format not in FORMATS:
+        raise RaynasError(f"there is no format {format!r}; {suggest(format, FORMATS)}")
+    if suffix in FORMATS and suffix != format:
+        raise RaynasError(f"{file} is not a name for {format}; change one of them")
+    if file and file.exists():
+        raise RaynasError(f"{file} exists; name a new file")
+    result = source = run if isinstance(run, Result) else load(run, space)
+    stem = f"network-{network or 0}"
+    if network is None and (retrained := retrainings(result)):
+        source = retrained[0]
+        stem = f"retrained-{source.run.folder.name}"
+
+    content = _checked(source, source.network(network or 0), format)
+    folder = Folder(file.parent) if file else result.run.folder
+    name = file.name if file else f"exports/{stem}.{format}"
+    (folder.create if file else folder.write)(name, content)
+    return folder.location_of(name)
+
+
+def _checked(result: Result, network: Network, format: str) -> bytes:
+    def blank() -> torch.nn.Module:
+        space = settings.space if result.passed.space is None else result.passed.space
+        assert space is not None
+        fresh = build_supernet(space, settings.scale, result.shape, len(result.classes), 0)
+        return fresh.extract(fresh.space.path(network.architecture)).eval()
+
+    settings, module = result.settings, network.module()
+    content, reloaded = FORMATS[format](module, _about(result, network), blank)
+    images = torch.rand(3, *result.shape, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        for batch in (images, images[:1]):
+            expected = module(batch)
+            if not (reloaded(batch) - expected).abs().max() <= _TOLERANCE * (
+                1 + expected.abs().max()
+            ):
+                raise RaynasError(f"as {format}, the network gives other logits than its source")
+    return content
+
+
+def _about(result: Result, network: Network) -> dict[str, Any]:
+    settings = result.settings
+    return {
+        "architecture": network.architecture,
+        "space": settings.space if settings.space in SPACES else None,
+        "scale": settings.scale,
+        "classes": result.classes,
+        "shape": result.shape,
+        "preprocessing": {
+            "mode": "RGB" if result.shape[0] == 3 else "L",
+            "centre": settings.data.centre,
+            "size": result.shape[1:],
+            "resampling": "bilinear",
+            "divide_by": 255,
+        },
+        "weights": network.weights,
+        "validation_accuracy": network.accuracy,
+    }

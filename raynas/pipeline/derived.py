@@ -1,0 +1,146 @@
+"""Runs that start from another: a new budget on its supernet, or a retraining of one path."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raynas.data.dataset import reopen_dataset
+from raynas.data.splits import SPLIT_NAMES
+from raynas.engine.latency import LatencyTable
+from raynas.errors import RaynasError
+from raynas.pipeline.inputs import (
+    Inputs,
+    Passed,
+    own_objectives,
+    price,
+    rebuild_supernet,
+    reload_dataset,
+    stored_latency,
+)
+from raynas.pipeline.result import Result
+from raynas.pipeline.settings import Settings, merged, parse_settings
+from raynas.pipeline.spaces import build_supernet
+from raynas.space.space import Architecture
+from raynas.store.run import Run
+
+RETRAINED = "retrained"  # the subfolder of a run that holds its retrainings
+
+_FOR_A_NEW_BUDGET = ("limits", "objectives", "latency", "search", "confirm", "scoring", "cluster")
+_FOR_RETRAINING = ("training", "scale", "data", "scoring", "cluster", "seed", "checkpoint_seconds")
+_RECIPE = {"ramp": 0.03, "cutout": 0.25, "decay_vectors": False, "sampling": "uniform"}
+_TUNED = {  # for the machine that the first run had
+    "cluster": {},
+    "training": {"precision", "micro_batch"},
+    "scoring": {"precision", "block"},
+    "confirm": {"parallel"},
+}
+
+
+def new_budget(origin: Run, changes: Mapping[str, Any]) -> Settings:
+    """The origin's limits hold unless new ones are given."""
+    base = _inherited(origin, changes, _FOR_A_NEW_BUDGET, "the supernet is already trained")
+    if base["architecture"]:
+        raise RaynasError(f"{origin.folder.location} is a retraining, and has no supernet")
+    changes = merged(changes)
+    if "limits" in changes:
+        base["limits"] = {}
+    if others := changes["data"].keys() - {"source"}:
+        raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
+    return parse_settings(base, {"origin": origin.folder.location}, changes)
+
+
+def budget_inputs(origin: Run, settings: Settings, passed: Passed) -> Inputs:
+    supernet = rebuild_supernet(origin, settings, passed)
+    if settings.latency == parse_settings(origin.manifest.settings).latency:
+        table = stored_latency(origin)
+    else:
+        table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
+    dataset, objectives = reload_dataset(origin, settings, passed), own_objectives(settings, passed)
+    return Inputs(dataset, supernet, objectives, price(supernet, settings, table), origin)
+
+
+def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
+    """Twice the supernet's epochs, with a ramp, cutout, and no decay of norms and biases."""
+    base = _inherited(result.run, changes, _FOR_RETRAINING, "it has no part in a retraining")
+    if "size" in merged(changes).get("data", {}):
+        base["data"]["stream"] = None
+    recipe = {
+        "origin": result.run.folder.location,
+        "architecture": architecture,
+        "training": _RECIPE | {"epochs": 2 * result.settings.training.epochs},
+        "scoring.validation_images": 1000 if result.settings.data.stream else 10_000,
+        "objectives": ["accuracy"],
+        "limits": dict.fromkeys(base["limits"]),
+        "confirm.trainings": 0,
+    }
+    settings = parse_settings(base, recipe, changes)
+    splitting = ("validation", "test", "val_is_test")
+    if any(getattr(settings.data, n) != getattr(result.settings.data, n) for n in splitting):
+        raise RaynasError(
+            "a retraining keeps the run's splits, so that its test images stay unseen"
+        )
+    return settings
+
+
+def retraining_inputs(result: Result, settings: Settings, passed: Passed) -> Inputs:
+    """The run's images and splits, though perhaps at another size, and fresh weights."""
+    origin, before = result.run, result.settings.data
+    if settings.reading.model_copy(update={"source": before.source}) == before:
+        dataset = reload_dataset(origin, settings, passed)
+    else:
+        stored = result.splits
+        splits = np.array([SPLIT_NAMES.index(name) for name in stored["split"].to_pylist()])
+        dataset = reopen_dataset(settings.reading, result.shape[0], splits, passed.data)
+        if list(dataset.names()) != stored["name"].to_pylist() or dataset.classes != result.classes:
+            raise RaynasError(f"the images are not those that {origin.folder.location} searched")
+    rebuild_supernet(origin, result.settings, passed)  # it is still the run's space
+    space = settings.space if passed.space is None else passed.space
+    assert space is not None and settings.architecture
+    supernet = build_supernet(
+        space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
+    )
+    supernet.space.path(settings.architecture)
+    return Inputs(dataset, supernet, {}, None)
+
+
+def retraining_name(settings: Settings) -> str:
+    """Equal requests get one folder, so asking again resumes."""
+    request = settings.model_dump(
+        mode="json", exclude={"cluster": True, "origin": True, "data": {"source"}}
+    )
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def retrainings(result: Result) -> list[Result]:
+    """The finished ones in the run's folder, the most accurate first."""
+    folder = result.run.folder
+    inside = (folder.inside(f"{RETRAINED}/{name}") for name in folder.list(RETRAINED))
+    runs = [Run.open(child) for child in inside if child.list("manifests")]
+    finished = [Result(run, result.passed) for run in runs if run.manifest.statistics]
+    return sorted(finished, key=lambda retrained: -retrained.best.accuracy)
+
+
+def read_architecture(text: str) -> Architecture:
+    """From JSON, or the name of a file of it."""
+    try:
+        inline = text.lstrip().startswith("{")
+        architecture = json.loads(text if inline else Path(text).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise RaynasError(f"cannot read the architecture {text}: {error}") from None
+    if not isinstance(architecture, dict):
+        raise RaynasError('an architecture maps each choice to its option: {"layer1": "k3e3", ...}')
+    return architecture
+
+
+def _inherited(
+    origin: Run, changes: Mapping[str, Any], allowed: tuple[str, ...], reason: str
+) -> dict[str, Any]:
+    for name in changes:
+        if name.partition(".")[0] not in (*allowed, "data"):
+            raise RaynasError(f"{name} cannot change: {reason}; {', '.join(allowed)} can")
+    untuned: Any = {section: names or True for section, names in _TUNED.items()}
+    return parse_settings(origin.manifest.settings).model_dump(exclude=untuned)

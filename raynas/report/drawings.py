@@ -1,0 +1,54 @@
+"""An architecture's shape for the page, from its names alone, so that no user's code is run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import networkx as nx
+
+from raynas.space.space import Architecture
+
+_STEP, _RISE, _MARGIN = 130, 26, 20  # in pixels: between nodes, between arcs, and around
+
+
+@dataclass(frozen=True)
+class Arc:
+    curve: str  # an SVG path
+    x: float  # of its label
+    y: float
+    option: str
+
+
+@dataclass(frozen=True)
+class CellDrawing:
+    name: str
+    nodes: dict[str, int]  # where each lies on the axis
+    arcs: list[Arc]
+    box: tuple[float, float, float, float]
+
+
+def drawn(architecture: Architecture) -> tuple[Architecture, list[CellDrawing]]:
+    """The choices that form a chain, and the cells."""
+    chain, cells = {}, defaultdict[str, dict[tuple[str, str], str]](dict)
+    for name, option in architecture.items():
+        if match := re.fullmatch(r"(.*)\.([^.]*)->(.*)", name):
+            cells[match[1]][match[2], match[3]] = option
+        elif ".inputs of " not in name:
+            chain[name] = option
+    return chain, [_cell(name, edges) for name, edges in cells.items()]
+
+
+def _cell(name: str, edges: Mapping[tuple[str, str], str]) -> CellDrawing:
+    """Nodes lie on a line. Longer edges arch higher, and those from odd nodes below."""
+    order = list(nx.lexicographical_topological_sort(nx.DiGraph(list(edges))))
+    arcs = []
+    for (source, target), option in edges.items():
+        start, end = order.index(source), order.index(target)
+        y = _RISE * (end - start - 1) * (1 if start % 2 else -1)
+        left, right = start * _STEP, end * _STEP
+        curve = f"M{left} 0 Q{(left + right) / 2} {2 * y} {right} 0"
+        arcs.append(Arc(curve, (left + right) / 2, y - 5, option))
+    top, bottom = min(arc.y for arc in arcs) - _MARGIN, max(0, *(arc.y for arc in arcs)) + _MARGIN
+    box = -_MARGIN, top, (len(order) - 1) * _STEP + 2 * _MARGIN, bottom - top
+    return CellDrawing(name, {node: i * _STEP for i, node in enumerate(order)}, arcs, box)

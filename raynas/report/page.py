@@ -1,0 +1,95 @@
+"""`report.html`. It loads nothing and runs no script, and users' names stay text."""
+
+import json
+import math
+from typing import Any
+
+import jinja2
+import pyarrow as pa
+import yaml
+
+from raynas.discriminator.shrinker import why_not_shrunk
+from raynas.pipeline.derived import retrainings
+from raynas.pipeline.result import Result
+from raynas.pipeline.verdicts import ROLES, verdicts
+from raynas.report import charts
+from raynas.report.drawings import drawn
+from raynas.searchers.finals import winner_of
+from raynas.space.limits import format_quantity
+
+_COLOURS = 13
+
+
+def write_page(result: Result) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("raynas.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"quantity": format_quantity, "percent": "{:.1%}".format}
+    manifest, settings = result.run.manifest, result.settings
+    options = sorted({o for n in (*result.front, result.winner) for o in n.architecture.values()})
+    page = environment.get_template("page.html").render(
+        result=result,
+        manifest=manifest,
+        verdicts=verdicts(result),
+        roles=ROLES,
+        tested=_tested(result),
+        retrained=[(other, _tested(other)) for other in retrainings(result)],
+        figures=_search_figures(result) | _confirm_figures(result),
+        finalists=[
+            row | {"architecture": json.loads(row["architecture"])}
+            for row in result.confirmations.to_pylist()
+        ],
+        drawn=drawn,
+        why_not_shrunk=why_not_shrunk,
+        hues={option: 360 * (5 * i % _COLOURS) // _COLOURS for i, option in enumerate(options)},
+        limits=settings.limits.model_dump(exclude_none=True),
+        settings=yaml.safe_dump(manifest.settings, sort_keys=False, allow_unicode=True),
+    )
+    result.run.folder.write("report.html", page.encode(errors="replace"))
+    return result.run.folder.location_of("report.html")
+
+
+def _tested(result: Result) -> str | None:
+    if (accuracy := result.test_accuracy) is None:
+        return None
+    images = result.splits["split"].to_pylist().count("test")
+    return f"{accuracy:.1%} ± {100 * math.sqrt(accuracy * (1 - accuracy) / images):.1f}"
+
+
+def _search_figures(result: Result) -> dict[str, str]:
+    run, settings, evaluations = result.run, result.settings, result.evaluations
+    manifest, figures = run.manifest, {}
+    if manifest.losses:
+        losses = pa.concat_tables(map(run.table, manifest.losses))
+        figures["loss"] = charts.loss(losses, [stage["step"] for stage in manifest.stages])
+    if manifest.seconds:
+        figures["time"] = charts.time_spent(manifest.seconds)
+    if settings.architecture:
+        return figures
+    steps, accuracy = (evaluations[name].to_numpy() for name in ("step", "accuracy"))
+    final, cost = steps == manifest.step, [*settings.objective_names, "macs"][1]
+    stages = {
+        "search" if step == manifest.step else f"step {step:,}": accuracy[steps == step]
+        for step in sorted(set(steps))
+    }
+    return figures | {
+        "front": charts.front(result.front, evaluations.filter(final), cost),
+        "histograms": charts.histograms(stages),
+        "progress": charts.progress(accuracy[final], settings.search.population),
+    }
+
+
+def _confirm_figures(result: Result) -> dict[str, str]:
+    if not (rows := result.confirmations.to_pylist()):
+        return {}
+    winner: Any = winner_of(rows)
+    shown = [winner, *(row for row in rows if row is not winner and row["role"] != "guided")]
+    names = [
+        "the winner" if row is winner else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
+        for row in shown
+    ]
+    return {"baselines": charts.baselines(shown, names), "agreement": charts.agreement(rows, ROLES)}

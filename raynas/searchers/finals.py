@@ -1,0 +1,76 @@
+"""Choosing the few paths that are trained stand-alone, and judging the supernet by the results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from raynas.searchers.guided import GuidedSearch
+from raynas.searchers.opinion import Opinion
+from raynas.seeds import stream
+from raynas.space.limits import Feasible
+from raynas.space.space import Path, as_paths
+
+Role = Literal["supernet", "largest", "guided", "random"]
+Trust = Literal["misled", "undecided", "borne out"]
+
+NOISE = 2  # standard errors within which two accuracies are not told apart
+
+
+class Finals:
+    """First the supernet's pick and the largest path. Then the Tune searcher's model chooses, with
+    the supernet's opinion and size as inputs whose weights it learns.
+    """
+
+    def __init__(self, feasible: Feasible, opinion: Opinion, seed: int) -> None:
+        self._feasible, self._space, self._seed = feasible, feasible.space, seed
+        firsts = [feasible.largest_path(stream(seed, "largest")), opinion.ranking[0]]
+        self.largest, self.pick = firsts = list(map(self._pruned, firsts))
+        self._search = GuidedSearch(
+            feasible, 1, seed, self._waste, opinion, firsts[::-1], design=False
+        )
+
+    def ask(self, count: int) -> list[Path]:
+        return self._search.ask(count)
+
+    def tell(self, paths: Sequence[Path], accuracies: Sequence[float]) -> None:
+        self._search.tell(paths, -np.array(accuracies)[:, None])
+
+    def role(self, path: Path) -> Role:
+        return "supernet" if path == self.pick else "largest" if path == self.largest else "guided"
+
+    def peers(self, winner: Path, count: int) -> list[Path]:
+        """Random paths that were not tried, the nearest to the winner's MACs among many."""
+        drawn = self._feasible.sample(64 * count, stream(self._seed, "peers"))
+        paths = self._feasible.new_among(self._space.pruned(drawn), self._search.asked)
+        gaps = abs(self._space.live_macs(paths) - self._space.live_macs(winner))
+        return [paths[row] for row in np.argsort(gaps, kind="stable")[:count]]
+
+    def _pruned(self, path: Path) -> Path:
+        return as_paths(self._space.pruned(path))[0]
+
+    def _waste(self, path: Path) -> float:
+        """A path with idle edges would only repeat the one without them."""
+        return float(self._pruned(path) != path)
+
+
+def clearly_above(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Of two results with `accuracy` and `standard_error`."""
+    noise = np.hypot(first["standard_error"], second["standard_error"])
+    return bool(first["accuracy"] - second["accuracy"] > NOISE * noise)
+
+
+def winner_of(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    return max(results, key=lambda row: (not row["stopped"], row["accuracy"], -row["loss"]))
+
+
+def trust_in_supernet(results: Sequence[Mapping[str, Any]]) -> Trust:
+    """Misled if its pick is clearly beaten by a path that it rated no higher. Otherwise borne out
+    if the pick clearly beats another.
+    """
+    pick = next(row for row in results if row["role"] == "supernet")
+    lower = [row for row in results if row["supernet_accuracy"] <= pick["supernet_accuracy"]]
+    if clearly_above(winner_of(lower), pick):
+        return "misled"
+    beaten = any(row["stopped"] or clearly_above(pick, row) for row in results)
+    return "borne out" if beaten else "undecided"
