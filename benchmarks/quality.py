@@ -4,7 +4,7 @@
     python benchmarks/quality.py --data DIR --full     # the benchmarks' own, for 250 epochs
 
 A confirmation is a look-up of the validation column, which also picks the winner. Defaults were
-chosen with `--seeds 100 101 --column valid`. Runs are kept under --out, and used again.
+chosen on the validation column and seeds from 100. Runs are kept under --out, and used again.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from raynas.discriminator.shrinker import Shrinker
 from raynas.engine.device import dedicate_process
 from raynas.engine.metrics import Score
 from raynas.pipeline.settings import parse_settings
-from raynas.searchers.finals import Finals, trust_in_supernet
+from raynas.searchers.finals import Finals, trust_in_supernet, winner_of
 from raynas.searchers.opinion import Opinion
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
@@ -43,7 +43,7 @@ def spread(values, target=None, digits=2):
 
 
 def confirm(table, feasible, scores, votes, seed, count):
-    """The winner's row and the verdict on the supernet, after each confirmation."""
+    """Each confirmation's result."""
     finals, results = Finals(feasible, Opinion(feasible, scores, votes, seed), seed), []
     while len(results) < count and (paths := finals.ask(1)):
         accuracy = table.valid[row := table.rows[paths[0]]] / 100
@@ -51,12 +51,22 @@ def confirm(table, feasible, scores, votes, seed, count):
         error = np.sqrt(accuracy * (1 - accuracy) / table.images)
         result = {"accuracy": accuracy, "standard_error": error, "loss": 0, "stopped": False}
         results.append(result | {"row": row, "role": finals.role(paths[0])})
-        yield max(results, key=lambda r: r["accuracy"])["row"], trust_in_supernet(results)
+    return results
+
+
+def winner(results):
+    return winner_of(results)["row"]
+
+
+def misled(results, believed):
+    """`believed` gives the supernet's accuracy for rows of the table."""
+    rated = zip(results, believed([result["row"] for result in results]), strict=True)
+    return trust_in_supernet([r | {"supernet_accuracy": a} for r, a in rated]) == "misled"
 
 
 def confirmed(run, count=10, seed=None):
     seed = run.seed if seed is None else seed
-    return list(confirm(run.table, run.feasible, run.final, run.shrinker.votes, seed, count))
+    return confirm(run.table, run.feasible, run.final, run.shrinker.votes, seed, count)
 
 
 def best_of_top(run, count):
@@ -83,7 +93,7 @@ def picks(args):
         ("Default, supernet only", trained(args, NB201, "default"), 1, 93.9),
         ("Default, 10 confirmations", trained(args, NB201, "default"), 10, 94.2),
     ]:
-        found = [confirmed(run)[-1][0] if count > 1 else best_of_top(run, 1) for run in runs]
+        found = [winner(confirmed(run)) if count > 1 else best_of_top(run, 1) for run in runs]
         flops = by_flops(table, truth, None, count)
         rows.append({"": label, "True accuracy": spread(truth[found], target), "By FLOPs": flops})
     print_table(rows)
@@ -95,7 +105,7 @@ def limits(args):
         table = table_of(args.data, name)
         truth = getattr(table, args.column)
         best = truth[table.mflops <= limit].max()
-        ours = [confirmed(run)[-1][0] for run in trained(args, name, "default", limit=limit)]
+        ours = [winner(confirmed(run)) for run in trained(args, name, "default", limit=limit)]
         others = [Trained(args, name, "spos", r.seed, limit, origin=r) for r in spos(args, name)]
         rows.append(
             {
@@ -125,7 +135,11 @@ def published(args, column, seed):
         shrinker.shrink(stage, scores(RandomSearch(feasible, rng, shrunk).ask(100)))
         shrunk = Shrunk(shrinker.scores, settings.shrinking.epsilon)
     final = paper_figures.evolve(feasible, shrunk, scores, rng, generations=8)
-    return list(confirm(table, feasible, final, shrinker.votes, seed, 20))
+    return confirm(table, feasible, final, shrinker.votes, seed, 20), accuracy.__getitem__
+
+
+def cut_short(run, seed):
+    return confirmed(run, 20, seed), lambda rows: [score.accuracy for score in run.scores(rows)]
 
 
 def misleading(args):
@@ -135,16 +149,16 @@ def misleading(args):
     for label, searches in {
         "Published, one-shot": [published(args, "oneshot_acc", seed) for seed in seeds],
         "Published, few-shot": [published(args, "fewshot_acc", seed) for seed in seeds],
-        "Ours, a tenth of the schedule": [confirmed(brief[s % len(brief)], 20, s) for s in seeds],
+        "Ours, a tenth of the schedule": [cut_short(brief[s % len(brief)], s) for s in seeds],
     }.items():
-        found = np.array([[row for row, _ in search] for search in searches])
+        found = np.array([[winner(results[:n]) for n in (1, 10, 20)] for results, _ in searches])
         rows.append(
             {
                 "Supernet": label,
                 "Its pick": spread(truth[found[:, 0]]),
-                "10 confirmations": spread(truth[found[:, 9]], 93.7),
-                "20": spread(truth[found[:, 19]], 94.0),
-                "Reported as misleading": f"{np.mean([s[9][1] == 'misled' for s in searches]):.0%}",
+                "10 confirmations": spread(truth[found[:, 1]], 93.7),
+                "20": spread(truth[found[:, 2]], 94.0),
+                "Called misleading": f"{np.mean([misled(r[:10], b) for r, b in searches]):.0%}",
                 "By FLOPs, 10 and 20": ", ".join(by_flops(table, truth, None, n) for n in (10, 20)),
             }
         )
@@ -188,12 +202,14 @@ def recipes(args):
     rows = []
     for name, options in ((NB201, 5), (MACRO, 3)):
         for sampling, share in (("uniform", 1), ("size", 1), ("fair", 1 / options)):
-            changes = {"method": "spos", "training.sampling": sampling, "search.evaluations": 200}
-            runs = trained(args, name, sampling, share=share, **changes)
-            rows.append(dict(list(ranking_row(args, f"{name}, {sampling}", runs).items())[:5]))
-            rows[-1]["Its pick"] = spread(
-                getattr(runs[0].table, args.column)[[best_of_top(run, 1) for run in runs]]
+            changes = {"method": "spos", "training.sampling": sampling, "share": share}
+            runs = (
+                spos(args, name)
+                if sampling == "uniform"
+                else trained(args, name, sampling, **changes)
             )
+            row = ranking_row(args, f"{name}, {sampling}", runs)
+            rows.append({key: row[key] for key in ("", "Tau", "Among the best 10%", "Its pick")})
     print_table(rows)
 
 

@@ -19,7 +19,7 @@ from raynas.space.space import Space
 
 NB201, MACRO = "nasbench201", "nasbench-macro"
 NARROW = {
-    NB201: {"scale": {"depth": 2}, "side": 16, "epochs": 8},
+    NB201: {"scale": {"depth": 1}, "side": 16, "epochs": 12},
     MACRO: {"scale": {"width": 8}, "side": 16, "epochs": 10},
 }
 FULL = {name: {"scale": {}, "side": 32, "epochs": 250} for name in NARROW}

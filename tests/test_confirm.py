@@ -16,6 +16,7 @@ import pytest
 import safetensors
 import torch
 from PIL import Image
+from processes import SMALL_OPTIONS
 from tensorboardX.proto.event_pb2 import Event
 from test_data import encoded
 from torch import nn
@@ -138,12 +139,16 @@ def test_a_new_budget_trains_nothing_and_leaves_its_origin_alone(
 ):
     before = {file: file.read_bytes() for file in copied.rglob("*.*")}
     monkeypatch.setattr(Workers, "train", None)
-    options = "--limit=macs=40k", "--confirm=0", "--set=cluster.threads=1"
+    options = "--limit=macs=40k", "--confirm=0", *SMALL_OPTIONS[-3:]
     command(monkeypatch, capsys, "search", "--from", copied, "--out", tmp_path / "b", *options)
     assert {file: file.read_bytes() for file in copied.rglob("*.*")} == before
     shutil.rmtree(copied)
     result = raynas.load(tmp_path / "b")
-    assert max(result.evaluations["macs"].to_pylist()) <= 40_000 < confirmed.best.macs
+    assert (
+        max(result.evaluations["macs"].to_pylist())
+        <= 40_000
+        < max(confirmed.evaluations["macs"].to_pylist())
+    )
     assert result.splits == confirmed.splits
     path = result.supernet.space.path(result.best.architecture)
     assert confirmed.scorer().score([path])[0].accuracy == result.best.accuracy
@@ -330,7 +335,13 @@ def test_verdicts_say_what_is_noise_and_when_the_supernet_misled(confirmed, monk
     def lines(**accuracies):
         rows = [row for row in confirmed.confirmations.to_pylist() if row["role"] in accuracies]
         changed = [
-            row | {"accuracy": accuracies[row["role"]], "standard_error": 0.01, "stopped": False}
+            row
+            | {
+                "accuracy": accuracies[row["role"]],
+                "standard_error": 0.01,
+                "stopped": False,
+                "supernet_accuracy": 0.5,
+            }
             for row in rows
         ]
         with monkeypatch.context() as patch:

@@ -38,19 +38,20 @@ def result(role, accuracy, stopped=False):
         "accuracy": accuracy,
         "standard_error": 0.005,
         "loss": 0,
+        "supernet_accuracy": 0,
         "stopped": stopped,
     }
 
 
-@pytest.mark.parametrize(("sign", "count", "trust"), [(1, 5, "borne out"), (-1, 20, "misled")])
-def test_a_true_supernet_helps_and_a_false_one_does_no_harm(sign, count, trust):
+@pytest.mark.parametrize(("sign", "count", "misled"), [(1, 5, False), (-1, 20, True)])
+def test_a_true_supernet_helps_and_a_false_one_does_no_harm(sign, count, misled):
     for seed in range(2):
         results = confirmed(
             finals_of(SPACE, lambda path: sign * TRUTH[path], seed=seed), count, sign
         )
         assert [row["role"] for row in results[:3]] == ["supernet", "largest", "guided"]
         assert winner_of(results)["accuracy"] >= np.quantile(list(TRUTH.values()), 0.98)
-        assert (trust_in_supernet(results) == "misled") == (trust == "misled")
+        assert (trust_in_supernet(results) == "misled") == misled
 
 
 def test_finalists_and_their_random_peers_keep_to_the_limit():
@@ -74,6 +75,7 @@ def test_a_first_round_of_any_width_has_no_two_paths_that_compute_the_same():
     [
         ([result("guided", 0.91)], "undecided"),
         ([result("guided", 0.92)], "misled"),
+        ([result("guided", 0.92) | {"supernet_accuracy": 1}], "undecided"),
         ([result("guided", 0.91), result("random", 0.88)], "borne out"),
         ([result("guided", 0.95, stopped=True)], "borne out"),
     ],

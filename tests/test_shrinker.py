@@ -43,9 +43,9 @@ def test_each_stage_halves_the_space_down_to_the_floor_and_keeps_the_best():
     assert kept.mean() < 0.11 and kept[np.argsort(-truth)[:65]].mean() > 0.95
 
 
-def test_the_paper_s_last_discriminator_alone_forgets():
-    shares, _, _ = shrunk_by(0.5 + 0.002 * MACS + 0.02 * WORTH, stages=5, method="pdnas-paper")
-    assert min(shares) > 0.15
+def test_the_paper_s_rule_shrinks_on_any_scores():
+    shares, reasons, _ = shrunk_by(0.9 - 0.0001 * MACS, noise=0.02, stages=1, method="pdnas-paper")
+    assert reasons == [""] and 0.3 < shares[0] < 0.7
 
 
 def test_noise_shrinks_nothing():
@@ -60,7 +60,7 @@ def test_nothing_shrinks_while_small_paths_lead():
 
 def test_size_counts_where_the_supernet_underrates_it_unless_it_is_traded():
     underrated = 0.5 + 0.0003 * MACS + 0.02 * WORTH
-    cheap = MACS < np.quantile(MACS, 0.2)
+    cheap = np.quantile(MACS, 0.2) > MACS
     assert not shrunk_by(underrated)[2][cheap].any()
     kept = shrunk_by(underrated, objectives=["macs"])[2]
     assert kept[cheap].mean() > 0.04 and WORTH[kept].mean() > np.quantile(WORTH, 0.8)

@@ -16,7 +16,7 @@ ROLES = {
 }
 _TRUST = {
     "misled": "The supernet was not to be trusted: trained alone, its pick fell clearly behind.",
-    "borne out": "The supernet's pick held up: it beat some finalists, and none rated lower beat it.",
+    "borne out": "The supernet's pick held up: it beat some finalists, and lost to none below it.",
     "undecided": "The finalists are too close to show whether the supernet ranks them rightly.",
 }
 

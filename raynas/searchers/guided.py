@@ -23,6 +23,7 @@ OPTIMISM = 0.3
 RESTLESSNESS = 0.01  # more for each result that brings no gain
 FRONT_OPTIMISM = 2.0  # with several objectives, where a front has far corners to find
 RANGE_OPTIMISM = 1.5  # more in ranges, where greed would nudge the best path for ever
+FINENESS = 4  # of an informed search: how much farther apart paths lie for its first kernel
 
 FIRST_TUNING, TUNING_GROWTH = 24, 1.2  # the kernel is learned anew whenever results grow so much
 MODELLED, TUNED_ON = 256, 96  # the most results in the model, and in learning its kernel
@@ -39,7 +40,8 @@ class GuidedSearch:
         excess: How far a path is over limits that the space's cost table does not know of.
         hint: An opinion of paths from elsewhere, trusted as far as the results bear it out.
         starts: Paths to try first. They may leave out the last choices.
-        design: Whether paths that probe the whole space follow them, before the model takes over.
+        informed: The hint explains the broad picture, so no trial probes the whole space, and the
+            model starts out looking at finer differences.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class GuidedSearch:
         excess: Callable[[Path], float] | None = None,
         hint: Hint | None = None,
         starts: Sequence[Path] = (),
-        design: bool = True,
+        informed: bool = False,
     ) -> None:
         self.feasible, self.space, self.seed = feasible, feasible.space, seed
         self._excess, self._hint = excess, hint
@@ -59,7 +61,9 @@ class GuidedSearch:
         self.refused: dict[Path, None] = {}
         self.told: list[Path] = []
         self.objectives = np.empty((0, objectives))
-        self._tunings = 0, [Tuning.default(self._features)] * objectives
+        tuning = Tuning.default(self._features)
+        tuning.kernel[:-1] += informed * log(FINENESS)
+        self._tunings = 0, [tuning] * objectives
 
         # Paths of a single option show at once what each option is worth.
         rng = stream(seed, "design")
@@ -69,7 +73,7 @@ class GuidedSearch:
             (*start, *[UNREACHED] * (len(self.space.choices) - len(start))) for start in starts
         ]
         firsts = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
-        self._design = feasible.new_among(firsts if design else firsts[: len(begun)], ())
+        self._design = feasible.new_among(firsts[: len(begun)] if informed else firsts, ())
 
     def ask(self, count: int) -> list[Path]:
         """`count` new paths within the limits; fewer only when there are no more."""
