@@ -16,7 +16,7 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.discriminator.labels import label_paths
 from raynas.engine import memory
 from raynas.engine.acceleration import fusion_pays
-from raynas.engine.racing import MARKS, run_race
+from raynas.engine.racing import MARKS, racing_pays, run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.pipeline.spaces import build_supernet
@@ -186,6 +186,7 @@ def test_racing_saves_images_and_keeps_the_labels_in_any_order(digits):
         return list(scores)
 
     full, raced = scorer.score(paths), run_race(paths, paths, np.zeros(200), 0.5, evaluate)
+    assert racing_pays(supernet.space, paths[:30]) and not racing_pays(supernet.space, paths)
     race, second = rounds[1]
     assert [scorer.score([path], race)[0] for path in paths[-20:]] == second[-20:]
     assert sum(len(score.trail) for _, scores in rounds for score in scores) < 0.8 * MARKS * 200

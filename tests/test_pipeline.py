@@ -168,7 +168,7 @@ def test_shrinking_steers_training_and_spos_does_not(cluster, tmp_path, work):
 
 def test_a_race_with_fair_sampling_resumes_to_the_same_labels(cluster, tmp_path, work):
     changes = {
-        "scale": {"depth": 5},
+        "scale": {"depth": 8},
         "training": {"epochs": 1, "sampling": "fair"},
         "shrinking": {"stages": 1, "paths": 100, "bands": 1, "warmup": 0.9},
         "scoring": {"calibration_images": 30, "block": 90},

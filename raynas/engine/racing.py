@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from raynas.engine.metrics import Score
-from raynas.space.space import Path
+from raynas.space.space import Path, Space
 
 MARKS = 8
 _PILOTS_IN_A_BAND = 24
@@ -60,6 +60,13 @@ class Race:
             if not low - _SCORE_DOUBT * error <= accuracy <= high + _SCORE_DOUBT * error:
                 return min(max(accuracy, 0), 1), error
         return None
+
+
+def racing_pays(space: Space, paths: Sequence[Path]) -> bool:
+    """Not if the paths share most of a chain's layers, which the rounds would each run again."""
+    depths = range(1, len(space.choices) + 1)
+    distinct = np.mean([len({path[:depth] for path in paths}) for depth in depths])
+    return bool(space.cells or distinct > len(paths) / 2)
 
 
 def run_race(

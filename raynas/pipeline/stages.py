@@ -13,7 +13,7 @@ from raynas.cluster.workers import Workers
 from raynas.discriminator.labels import cost_bands
 from raynas.discriminator.shrinker import why_not_shrunk
 from raynas.engine.metrics import Score
-from raynas.engine.racing import Race, run_race
+from raynas.engine.racing import Race, racing_pays, run_race
 from raynas.errors import RaynasError
 from raynas.pipeline.confirm import Confirmation
 from raynas.pipeline.display import SCORING, TRAINING, Display
@@ -112,7 +112,7 @@ class Pipeline:
                 scoring.forget_partial(some)
             return scoring.evaluate(some)
 
-        if shrinking.racing:
+        if shrinking.racing and racing_pays(self.space, paths):
             bands = cost_bands(self.settings.rule.costs(self.space, paths), shrinking.bands)
             run_race(paths, list(map(self.space.function, paths)), bands, shrinking.ratio, evaluate)
         else:
