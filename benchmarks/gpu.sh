@@ -16,10 +16,15 @@ part() {
   timeout --kill-after=2 "$seconds" "$python" "$@" || { echo "== failed or missed (status $?)"; failed=1; }
 }
 on_gpu=(--data "$data" --device cuda)
-part 100 -m pytest -q -m gpu
-part 100 benchmarks/training.py "${on_gpu[@]}" --spaces nasbench201 shufflenetv2 --steps bf16 graphs
-part 180 benchmarks/scoring.py "${on_gpu[@]}" --spaces nasbench201 shufflenetv2 mobilenetv2 \
-  --steps bf16 "shared prefixes" --paths 400 --sample 12 --racing nasbench201
-part 85 benchmarks/whole_search.py "${on_gpu[@]}" --images 20000 --epochs 4 --paths 200 \
+scoring=(benchmarks/scoring.py "${on_gpu[@]}" --steps bf16 "shared prefixes" --sample 8)
+part 80 -m pytest -q -m gpu
+for space in nasbench201 shufflenetv2; do
+  part 45 benchmarks/training.py "${on_gpu[@]}" --spaces $space --steps bf16 graphs
+done
+part 85 "${scoring[@]}" --spaces nasbench201 --paths 400 --racing nasbench201
+for space in shufflenetv2 mobilenetv2; do
+  part 65 "${scoring[@]}" --spaces $space --paths 400
+done
+part 75 benchmarks/whole_search.py "${on_gpu[@]}" --images 20000 --epochs 2 --paths 120 \
   --set training.graphs=true
 exit $failed

@@ -82,7 +82,7 @@ def search(
     with _resumable(out):
         from raynas import api
         from raynas.pipeline.inputs import Passed
-        from raynas.pipeline.settings import merged, parse_settings
+        from raynas.pipeline.settings import as_arguments, parse_settings
         from raynas.pipeline.settings_file import read_settings
 
         options = {
@@ -98,8 +98,7 @@ def search(
         given = {name: value for name, value in options.items() if value is not None}
         layers = read_settings(file) if file else {}, given, _pairs("--set", assignments)
         if origin:
-            changes = merged(*layers)
-            result = api.search_from(origin, **changes, out=out, address=address)
+            result = api.search_from(origin, **as_arguments(*layers), out=out, address=address)
         else:
             result = api.start(parse_settings(*layers), out, Passed(), address=address)
     _show(result)
@@ -154,9 +153,9 @@ def retrain(
     with _resumable(out, "Run the same command again to continue."):
         from raynas import api
         from raynas.pipeline.derived import read_architecture
-        from raynas.pipeline.settings import merged
+        from raynas.pipeline.settings import as_arguments
 
-        changes = merged(
+        changes = as_arguments(
             {"space": space, "data": data},
             {} if epochs is None else {"training.epochs": epochs},
             _pairs("--set", assignments),

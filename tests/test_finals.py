@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from test_shrinker import MACS, PATHS, SPACE, WORTH
-from toys import cells, draw, supernet_of
+from toys import additive_space, cells, draw, supernet_of
 
 from raynas.engine.metrics import Score
 from raynas.searchers.finals import Finals, trust_in_supernet, winner_of
@@ -82,3 +82,12 @@ def test_a_first_round_of_any_width_has_no_two_paths_that_compute_the_same():
 )
 def test_differences_within_two_standard_errors_decide_nothing(others, trust):
     assert trust_in_supernet([result("supernet", 0.9), *others]) == trust
+
+
+def test_a_space_of_two_paths_and_one_score_runs_out_quietly():
+    feasible = Feasible(additive_space([[(1, 1), (2, 2)]]))
+    opinion = Opinion(feasible, {(0,): Score(0.5, 0, 0)}, lambda paths: np.zeros(len(paths)), 0)
+    finals = Finals(feasible, opinion, 0)
+    assert finals.ask(5) == [(0,), (1,)]
+    finals.tell([(0,), (1,)], [0.5, 0.5])
+    assert finals.ask(1) == finals.peers((0,), 2) == finals.peers((0,), 0) == []

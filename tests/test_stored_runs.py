@@ -33,3 +33,18 @@ def test_it_resumes(cluster, name, tmp_path):
     Run.open(tmp_path).commit(statistics=None, test_accuracy=None)
     resumed, stored = raynas.resume(tmp_path, progress=False), raynas.load(STORED / name)
     assert resumed.best.accuracy >= stored.best.accuracy > 0.4
+
+
+def test_format_1_keeps_the_settings_that_it_ran_with():
+    settings = raynas.load(STORED / "format-1").settings
+    assert (settings.training.sampling, settings.confirm.trainings) == ("uniform", 0)
+    assert not (settings.shrinking.memory or settings.shrinking.racing or settings.data.stream)
+
+
+@each_format
+def test_it_gives_a_report_and_an_export(name, tmp_path):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    assert "nor_conv_3x3</text>" in Path(raynas.write_report(run)).read_text()
+    file = raynas.export(run, format="safetensors")
+    assert ("/retrained-" in file) == (run / "retrained").exists()
+    assert raynas.load_network(file)(torch.rand(1, 1, 8, 8)).shape == (1, 10)

@@ -29,7 +29,7 @@ from raynas.seeds import stream
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
 
-_BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**26}
+_BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
 _GOLDEN = (5**0.5 - 1) / 2
 
 

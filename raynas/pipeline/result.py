@@ -94,16 +94,17 @@ class Result:
         self.evaluations = read_evaluations(run)
         self.front = list(map(self._network, read_front(run, self.settings).to_pylist()))
         self.confirmations = read_confirmations(run)
-        self.winner = self._winner()
+        eligible = self.eligible()
+        self.winner = self._network(winner_of(eligible)) if eligible else self.best
 
-    def _winner(self) -> Network:
+    def eligible(self) -> list[dict[str, Any]]:
+        """The confirmations that ran to the end, and were not timed over the latency limit."""
         limit, timings = self.settings.limits.latency or math.inf, self.run.manifest.timings
-        rows = [
+        return [
             row | {"weights": "confirmed", "measured_latency": timings.get(row["architecture"])}
             for row in self.confirmations.to_pylist()
-            if row["file"] and timings.get(row["architecture"], 0) <= limit
+            if not row["stopped"] and timings.get(row["architecture"], 0) <= limit
         ]
-        return self._network(winner_of(rows)) if rows else self.best
 
     def _network(self, row: Mapping[str, Any]) -> Network:
         return Network(

@@ -180,6 +180,13 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def as_arguments(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merged, to be passed by keyword to a function that has other parameters too."""
+    for name in (values := merged(*layers)).keys() - Settings.model_fields.keys():
+        raise RaynasError(f"there is no setting {name!r}; {suggest(name, Settings.model_fields)}")
+    return values
+
+
 def parse_settings(*layers: Mapping[str, Any]) -> Settings:
     values = merged({"data": {}}, *layers)
     for section, defaults in _METHODS.get(str(values.get("method")), {}).items():

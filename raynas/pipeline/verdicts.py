@@ -26,14 +26,19 @@ def verdicts(result: Result) -> list[str]:
         return []
     if not (rows := result.confirmations.to_pylist()):
         return ["No finalist was trained alone, so nothing shows that the supernet ranks rightly."]
-    winner, largest = winner_of(rows), result.run.manifest.largest
+    if not (eligible := result.eligible()):
+        return ["Every finalist diverged, or was timed over the latency limit."]
+    winner, largest = winner_of(eligible), result.run.manifest.largest
     lines = [
         f"Trained alone, the winner ({ROLES[winner['role']]}) scores {winner['accuracy']:.1%}."
     ]
-    for row in rows:
+    if len(rows) - len(eligible) > sum(row["stopped"] for row in rows):
+        lines.append("Finalists that were timed over the latency limit are left out.")
+    compared = eligible + [row for row in rows if row["stopped"]]
+    for row in compared:
         if row["architecture"] == largest:
             lines.append(_against(winner, row, "the largest feasible path"))
-    if chance := [row for row in rows if row["role"] == "random"]:
+    if chance := [row for row in compared if row["role"] == "random"]:
         name = (
             "the best random path of its size" if len(chance) > 1 else "a random path of its size"
         )

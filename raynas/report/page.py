@@ -2,7 +2,6 @@
 
 import json
 import math
-from typing import Any
 
 import jinja2
 import pyarrow as pa
@@ -84,10 +83,11 @@ def _search_figures(result: Result) -> dict[str, str]:
 
 
 def _confirm_figures(result: Result) -> dict[str, str]:
-    if not (rows := result.confirmations.to_pylist()):
+    if not (eligible := result.eligible()):
         return {}
-    winner: Any = winner_of(rows)
-    shown = [winner, *(row for row in rows if row is not winner and row["role"] != "guided")]
+    rows, winner = result.confirmations.to_pylist(), winner_of(eligible)
+    others = [row for row in rows if row["architecture"] != winner["architecture"]]
+    shown = [winner, *(row for row in others if row["role"] != "guided")]
     names = [
         "the winner" if row is winner else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
         for row in shown

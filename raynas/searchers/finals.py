@@ -9,7 +9,7 @@ from raynas.searchers.guided import GuidedSearch
 from raynas.searchers.opinion import Opinion
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
-from raynas.space.space import Path, as_paths
+from raynas.space.space import Path
 
 Role = Literal["supernet", "largest", "guided", "random"]
 Trust = Literal["misled", "undecided", "borne out"]
@@ -47,7 +47,8 @@ class Finals:
         return [paths[row] for row in np.argsort(gaps, kind="stable")[:count]]
 
     def _pruned(self, path: Path) -> Path:
-        return as_paths(self._space.pruned(path))[0]
+        """Unless that breaks a latency limit: writing zeros takes time too."""
+        return next(iter(self._feasible.new_among(self._space.pruned(path), ())), path)
 
     def _waste(self, path: Path) -> float:
         """A path with idle edges would only repeat the one without them."""
