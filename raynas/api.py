@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from raynas.errors import RaynasError
@@ -66,7 +67,7 @@ def start(
 
 
 def search_from(
-    run: Location,
+    run: Location | Result,
     space: SpaceLike | None = None,
     *,
     out: Location,
@@ -84,15 +85,17 @@ def search_from(
         settings: New `limits`, `objectives`, `latency`, `search`, `confirm`, `scoring`, `cluster`.
     """
     Run.check_vacant(out)
-    origin, (data, images) = load(run).run, separate_data(data)
-    passed = Passed(space, images, settings.get("objectives", ()))
+    data, images = separate_data(data)
+    result = load(run, space, data=images)
+    origin, passed = result.run, result.passed
+    passed = replace(passed, objectives=settings.get("objectives", passed.objectives))
     parsed = derived.new_budget(origin, {**settings, "data": data})
     inputs = derived.budget_inputs(origin, parsed, passed)
     return _create(Folder(out), parsed, inputs, passed, address, progress)
 
 
 def retrain(
-    run: Location,
+    run: Location | Result,
     architecture: Architecture | int | None = None,
     *,
     out: Location | None = None,
@@ -113,7 +116,7 @@ def retrain(
         settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
     """
     data, images = separate_data(data)
-    result = Result(Run.open(run), passed := Passed(space, images))
+    passed = (result := load(run, space, data=images)).passed
     if not isinstance(architecture, Mapping):
         network = result.winner if architecture is None else result.network(architecture)
         architecture = network.architecture
@@ -156,16 +159,19 @@ def resume(
     return _continue(Folder(run), changes, passed, address, progress)
 
 
-def load(run: Location, space: SpaceLike | None = None, *, data: Any = None) -> Result:
+def load(run: Location | Result, space: SpaceLike | None = None, *, data: Any = None) -> Result:
     """The result of a finished run.
 
     `space` is needed only if it has no import path, and `data` only to score again on images that
     were passed from Python.
     """
-    return Result(Run.open(run), Passed(space, data))
+    if not isinstance(run, Result):
+        return Result(Run.open(run), Passed(space, data))
+    given = {name: x for name, x in {"space": space, "data": data}.items() if x is not None}
+    return Result(run.run, replace(run.passed, **given))
 
 
-def write_report(run: Location) -> str:
+def write_report(run: Location | Result) -> str:
     """Write a finished run's `report.html` anew. Returns where."""
     return write_page(load(run))
 

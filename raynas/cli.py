@@ -269,6 +269,8 @@ def _show(result: "Result") -> None:
     console.print(front_table(result.front))
     for line in verdicts(result):
         print(line)
+    if result.winner != result.best:
+        print(f"The winner's options: {' '.join(result.winner.architecture.values())}")
     if result.test_accuracy is not None:
         print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")
     print(f"The report: {folder.location_of('report.html')}")

@@ -235,3 +235,15 @@ def test_changed_images_are_refused(finished, tmp_path):
     Run.open(tmp_path).commit(statistics=None, data_fingerprint="of other images")
     with pytest.raises(raynas.RaynasError, match="not those that"):
         raynas.resume(tmp_path)
+
+
+def test_actors_start_again_with_what_the_tightest_memory_holds(cluster, tmp_path, monkeypatch):
+    tuned, blocks = Workers.tuned, []
+
+    def tight(self):
+        blocks.append((report := tuned(self))["scoring.block"])
+        return report | {"training.micro_batch": 16, "scoring.block": 32}
+
+    monkeypatch.setattr(Workers, "tuned", tight)
+    settings = search(chain, tmp_path, method="spos", training={"epochs": 1}).settings
+    assert (settings.training.micro_batch, settings.scoring.block, blocks) == (16, 32, [1024, 32])

@@ -1,6 +1,7 @@
 """Labelled images whose pixels are in memory, or are decoded when they are asked for."""
 
 import os
+import socket
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import numpy as np
 
 from raynas.data.decoding import Crop, Size, decode
 from raynas.data.listing import Item, Reader
+from raynas.errors import RaynasError
 
 _SHARE = 32  # images that a thread decodes at a time
 
@@ -34,6 +36,16 @@ class Streamed:
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         return self.decoded()
+
+    def prepare(self) -> None:
+        """To be called on each machine before it decodes scattered images."""
+        try:
+            self.reader.prepare()
+        except OSError as error:
+            raise RaynasError(
+                f"{socket.gethostname()} cannot stream the images: {error}; every trainer needs "
+                "them at the same path"
+            ) from None
 
     def decoded(self, crops: Sequence[Crop] | None = None) -> np.ndarray:
         pixels, order = np.empty(self.shape, np.uint8), np.argsort(self.rows)

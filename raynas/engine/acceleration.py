@@ -41,7 +41,7 @@ def fusion_pays(network: nn.Module, macs: float, device_type: str) -> bool:
 def runs_a_part_twice(network: nn.Module, shape: tuple[int, int, int]) -> bool:
     """A second replay would overwrite what the first has kept for the backward pass."""
     calls: Counter[nn.Module] = Counter()
-    parts = [m for m in network.modules() if m.state_dict()]
+    parts = [m for m in network.modules() if list(m.children()) or m.state_dict()]
     hooks = [part.register_forward_hook(lambda m, *_: calls.update([m])) for part in parts]
     try:
         probe(network, shape)

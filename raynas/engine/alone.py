@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raynas.data.images import Images
+from raynas.data.images import Images, Streamed
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Arrays, as_input, to_arrays
 from raynas.engine.kernels import kernel_routes, routed
@@ -34,6 +34,8 @@ def predict(network: nn.Module, images: Images, block: int, device: torch.device
     """On the CPU. Streamed images are decoded a block at a time."""
     twin = copy.deepcopy(network).eval().to(device)
     to_channels_last(twin)
+    if isinstance(images.pixels, Streamed):
+        images.pixels.prepare()
     Calibration(twin)  # folds the norms
     blocks = (np.asarray(images.pixels[i : i + block]) for i in range(0, len(images), block))
     with torch.inference_mode(), routed(kernel_routes(twin)):

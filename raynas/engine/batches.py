@@ -76,13 +76,7 @@ class Batches:
         self._pixels: Tensor | Streamed
         if isinstance(images.pixels, Streamed):
             self._pixels = images.pixels
-            try:
-                self._pixels.reader.prepare()
-            except OSError as error:
-                raise RaynasError(
-                    f"{socket.gethostname()} cannot stream the images: {error}; every trainer "
-                    "needs them at the same path"
-                ) from None
+            self._pixels.prepare()
         elif augmentation.crop < 1:
             raise RaynasError("training.crop cuts from the original images; set data.stream=true")
         else:
@@ -112,11 +106,12 @@ class Batches:
                 batch_size=None,
                 sampler=range(step, 2**62),
                 num_workers=self._loaders,
-                pin_memory=self._device.type == "cuda",
                 multiprocessing_context="fork",
             )
             self._ahead = iter(loader)
         self._expected = step + 1, share
         if isinstance(batch := next(self._ahead), RaynasError):
             raise batch
-        return batch.to(self._device, non_blocking=True)
+        # Pinned here, since the loader's thread for it could break a CUDA graph's capture.
+        pinned = batch.pin_memory() if self._device.type == "cuda" else batch
+        return pinned.to(self._device, non_blocking=True)

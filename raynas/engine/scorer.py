@@ -30,6 +30,7 @@ from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
 
 _BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
+_SMALLEST_BLOCK = 8  # images; with fewer, Python's time for each layer shows
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -53,7 +54,7 @@ class ScoringSettings(EngineSettings):
 
 
 def default_block(shape: tuple[int, int, int], device_type: str) -> int:
-    return max(_BLOCK_PIXELS[device_type] // (shape[1] * shape[2]), 1)
+    return max(_BLOCK_PIXELS[device_type] // (shape[1] * shape[2]), _SMALLEST_BLOCK)
 
 
 @dataclass

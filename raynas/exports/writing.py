@@ -41,7 +41,7 @@ def export(
         raise RaynasError(f"{file} is not a name for {format}; change one of them")
     if file and file.exists():
         raise RaynasError(f"{file} exists; name a new file")
-    result = source = run if isinstance(run, Result) else load(run, space)
+    result = source = load(run, space)
     stem = f"network-{network or 0}"
     if network is None and (retrained := retrainings(result)):
         source = retrained[0]

@@ -1,6 +1,5 @@
 """One driver's part of a run: its checked inputs, and its actors, started anew when one is lost."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -12,22 +11,21 @@ import torch
 
 from raynas.cluster.actors import ScoringJob
 from raynas.cluster.failures import Lost, Regroup
-from raynas.cluster.layout import ClusterSettings, resolve
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.shipping import serialise
 from raynas.cluster.start import connect
 from raynas.cluster.workers import Blueprint, Workers
 from raynas.data.splits import SPLIT_NAMES, TRAIN, VALIDATION
-from raynas.engine.acceleration import fusion_pays
 from raynas.engine.device import to_arrays
-from raynas.engine.scorer import Scorer, ScoringSettings, default_block
+from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
 from raynas.pipeline.settings import Settings
-from raynas.pipeline.stages import Pipeline, paths_to_score, stage_bounds
+from raynas.pipeline.stages import Pipeline, stage_bounds
+from raynas.pipeline.tuning import for_the_cluster, is_short_of_memory
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
 from raynas.space.space import LATENCY, UNITS, as_paths
@@ -66,53 +64,18 @@ class Job:
         """On the untrained supernet, so that a mistake in one does not wait for the search."""
         if objectives := self._inputs.objectives:
             calibration, validation = self._scoring_images
-            images, device = (calibration[:8], validation), torch.device("cpu")
-            paths = as_paths(self._feasible.sample(1, stream(0, "trial")))
-            Scorer(self._supernet, *images, ScoringSettings(), device).score(
-                paths, None, objectives
-            )
+            images = calibration[:8], validation
+            scorer = Scorer(self._supernet, *images, ScoringSettings(), torch.device("cpu"))
+            scorer.score(as_paths(self._feasible.sample(1, stream(0, "trial"))), None, objectives)
 
     @contextmanager
     def connected(self, address: str | None) -> Iterator[None]:
         """Join or start Ray, and settle the settings that depend on the cluster."""
         with connect(address) as private:
-            settings, shape = self._settings, self._dataset.shape
-            batch = min(settings.training.batch, len(self._train))
-            streamed, confirm = self._dataset.streamed, settings.confirm
-            cluster = resolve(settings.cluster, batch, can_grow=not private, streamed=streamed)
-            self._settings = settings.changed(
-                {
-                    "cluster": cluster.model_dump(),
-                    "data": {"size": shape[1:], "stream": streamed},
-                    "scoring.block": settings.scoring.block or default_block(shape, cluster.device),
-                    "confirm": {
-                        "epochs": confirm.epochs or math.ceil(settings.training.epochs / 6),
-                        "parallel": confirm.parallel
-                        or max(min(cluster.trainers or 1, math.ceil(confirm.trainings / 3)), 1),
-                    },
-                    **self._fusion(cluster),
-                }
+            self._settings = for_the_cluster(
+                self._settings, self._inputs, self._feasible, self._bounds, can_grow=not private
             )
             yield
-
-    def _fusion(self, cluster: ClusterSettings) -> dict[str, bool]:
-        """Resolves `fuse: auto` by the work that each trainer has ahead."""
-        settings, feasible = self._settings, self._feasible
-        macs = feasible.space.costs(feasible.sample(64, stream(settings.seed, "fusion")))[
-            :, 0
-        ].mean()
-        paths = paths_to_score(settings, self._bounds, feasible.space.size)
-        passes = {
-            "training": 3 * self._bounds[-1] * settings.training.batch,
-            "scoring": paths * sum(map(len, self._scoring_images)),
-        }
-        return {
-            f"{name}.fuse": fusion_pays(
-                self._supernet, count * macs / cluster.ranks(), cluster.device
-            )
-            for name, count in passes.items()
-            if getattr(settings, name).fuse == "auto"
-        }
 
     def create_run(self, folder: Folder) -> Run:
         dataset, table = self._dataset, self._inputs.latency
@@ -120,10 +83,8 @@ class Job:
         splits = pa.table({"name": names, "split": pa.array(SPLIT_NAMES).take(dataset.splits)})
         origin, step, state = self._inputs.trained, 0, to_arrays(self._supernet.state_dict())
         if origin:
-            step, state = (
-                origin.manifest.step,
-                weights_of(origin.arrays(origin.manifest.checkpoint)),
-            )
+            step = origin.manifest.step
+            state = weights_of(origin.arrays(origin.manifest.checkpoint))
         manifest = Manifest(
             settings=self._settings.model_dump(mode="json"),
             shape=dataset.shape,
@@ -175,11 +136,7 @@ class Job:
         run, settings, cluster = record.run, self._settings, self._settings.cluster
         assert cluster.threads
         job = ScoringJob(
-            *code,
-            *self._scoring_images,
-            settings.scoring,
-            cluster.device,
-            cluster.threads,
+            *code, *self._scoring_images, settings.scoring, cluster.device, cluster.threads
         )
         workers = Workers(
             Blueprint(cluster, ray.put(job), *images, settings.training, settings.seed)
@@ -217,9 +174,6 @@ class Job:
         before, self._settings = self._settings, self._settings.changed(tuned)
         if run.manifest.settings != (resolved := self._settings.model_dump(mode="json")):
             run.commit(settings=resolved)
-        micro_batch, block = tuned["training.micro_batch"], tuned["scoring.block"]
-        share = math.ceil(before.training.batch / before.cluster.ranks())
-        if block != before.scoring.block or micro_batch < min(
-            before.training.micro_batch or share, share
-        ):
+        if is_short_of_memory(before, self._settings):
+            micro_batch, block = tuned["training.micro_batch"], tuned["scoring.block"]
             raise Regroup(f"memory holds {micro_batch} images in training and {block} in scoring")

@@ -66,7 +66,7 @@ class ConfirmSettings(Section):
     random: NonNegativeInt = 2
     """Random paths of the winner's size that are trained after them, for comparison."""
     epochs: PositiveInt | None = None
-    """Of each. Default: a sixth of the supernet's."""
+    """Of each. Default: a sixth of the supernet's, or more of them to reach 200 steps."""
     parallel: PositiveInt | None = None
     """The trainings in a round. Default: one for each trainer, but at least three rounds."""
     stop_early: bool = True
