@@ -27,7 +27,7 @@ class Finals:
         firsts = [feasible.largest_path(stream(seed, "largest")), opinion.ranking[0]]
         self.largest, self.pick = firsts = list(map(self._pruned, firsts))
         self._search = GuidedSearch(
-            feasible, 1, seed, self._waste, opinion, firsts[::-1], informed=True
+            feasible, 1, seed, self._waste, opinion, firsts[::-1], opinion.kernel
         )
 
     def ask(self, count: int) -> list[Path]:

@@ -23,7 +23,7 @@ OPTIMISM = 0.3
 RESTLESSNESS = 0.01  # more for each result that brings no gain
 FRONT_OPTIMISM = 2.0  # with several objectives, where a front has far corners to find
 RANGE_OPTIMISM = 1.5  # more in ranges, where greed would nudge the best path for ever
-FINENESS = 4  # of an informed search: how much farther apart paths lie for its first kernel
+INFORMED_OPTIMISM = 4.5  # more while a given kernel is in use
 
 FIRST_TUNING, TUNING_GROWTH = 24, 1.2  # the kernel is learned anew whenever results grow so much
 MODELLED, TUNED_ON = 256, 96  # the most results in the model, and in learning its kernel
@@ -40,8 +40,8 @@ class GuidedSearch:
         excess: How far a path is over limits that the space's cost table does not know of.
         hint: An opinion of paths from elsewhere, trusted as far as the results bear it out.
         starts: Paths to try first. They may leave out the last choices.
-        informed: The hint explains the broad picture, so no trial probes the whole space, and the
-            model starts out looking at finer differences.
+        kernel: Which choices matter, if that is known. No trial then probes the whole space, and
+            the first ones boldly change those choices.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class GuidedSearch:
         excess: Callable[[Path], float] | None = None,
         hint: Hint | None = None,
         starts: Sequence[Path] = (),
-        informed: bool = False,
+        kernel: np.ndarray | None = None,
     ) -> None:
         self.feasible, self.space, self.seed = feasible, feasible.space, seed
         self._excess, self._hint = excess, hint
@@ -61,8 +61,8 @@ class GuidedSearch:
         self.refused: dict[Path, None] = {}
         self.told: list[Path] = []
         self.objectives = np.empty((0, objectives))
-        tuning = Tuning.default(self._features)
-        tuning.kernel[:-1] += informed * log(FINENESS)
+        self._informed = kernel is not None
+        tuning = Tuning.default(self._features) if kernel is None else Tuning(kernel)
         self._tunings = 0, [tuning] * objectives
 
         # Paths of a single option show at once what each option is worth.
@@ -73,7 +73,7 @@ class GuidedSearch:
             (*start, *[UNREACHED] * (len(self.space.choices) - len(start))) for start in starts
         ]
         firsts = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
-        self._design = feasible.new_among(firsts[: len(begun)] if informed else firsts, ())
+        self._design = feasible.new_among(firsts[: len(begun)] if self._informed else firsts, ())
 
     def ask(self, count: int) -> list[Path]:
         """`count` new paths within the limits; fewer only when there are no more."""
@@ -145,12 +145,12 @@ class GuidedSearch:
         pending = self.space.rows(
             [path for path in self.asked if path not in told][-MODELLED // 4 :]
         )
-        model = Surrogate(
-            self._features, paths, objectives, self._current_tunings(), self._hint, pending
-        )
+        tunings = self._current_tunings()
+        bold = self._informed and not self._tunings[0]
+        model = Surrogate(self._features, paths, objectives, tunings, self._hint, pending, bold)
         alone = objectives.shape[1] == 1
         optimism = OPTIMISM + RESTLESSNESS * min(stalled, 200) if alone else FRONT_OPTIMISM
-        optimism += RANGE_OPTIMISM * self.space.ordered.mean()
+        optimism += RANGE_OPTIMISM * self.space.ordered.mean() + INFORMED_OPTIMISM * bold
         in_merits = alone or len(self.asked) % 2 == 0
         weights = rng.dirichlet(np.full(objectives.shape[1], 0.5))  # mostly near one end or other
 

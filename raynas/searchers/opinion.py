@@ -21,6 +21,10 @@ class Opinion:
 
     The view is the mean of a model of the final `scores` and of the discriminators' `votes`, which
     also know the regions that the search never entered.
+
+    Attributes:
+        ranking: The scored paths, the best first.
+        kernel: How much each choice matters. That is often right where the best option is not.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Opinion:
         some = slice(None, None, len(paths) // _TUNED_ON + 1)
         tuning = most_probable_tuning(points[some], merits[some], features.groups)
         self._model = GaussianProcess(points, merits, features.groups, tuning)
+        self.kernel = np.append(tuning[:-1] - tuning[:-1].mean(), 0)
         views = self._views(feasible.sample(512, stream(seed, "hint")))
         self._mean, self._deviation = views.mean(0), views.std(0) + 1e-9
 

@@ -45,7 +45,10 @@ def learn_tunings(features: Features, paths: np.ndarray, objectives: np.ndarray)
 
 
 class Surrogate:
-    """A Gaussian process for each objective. The hint, if any, is about the first."""
+    """A Gaussian process for each objective. The hint, if any, is about the first.
+
+    If `bold`, a path unlike any other is expected to be average, not below.
+    """
 
     def __init__(
         self,
@@ -55,12 +58,13 @@ class Surrogate:
         tunings: list[Tuning],
         hint: Hint | None = None,
         pending: np.ndarray | None = None,
+        bold: bool = False,
     ) -> None:
         self._features, self._hint = features, hint
         self._objectives = (objectives - objectives.min(0)) / (np.ptp(objectives, axis=0) + 1e-300)
         self._front = non_dominated(objectives)
         self._merits = [
-            _merits(column, tuning.ranked, len(tunings) == 1)
+            _merits(column, tuning.ranked, len(tunings) == 1) - PESSIMISM * bold
             for column, tuning in zip(objectives.T, tunings, strict=True)
         ]
         residuals = list(self._merits)
