@@ -106,13 +106,14 @@ def limits(args):
         truth = getattr(table, args.column)
         best = truth[table.mflops <= limit].max()
         ours = [winner(confirmed(run)) for run in trained(args, name, "default", limit=limit)]
-        others = [Trained(args, name, "spos", r.seed, limit, origin=r) for r in spos(args, name)]
+        uniform = spos(args) if name == NB201 else []
+        others = [Trained(args, name, "spos", run.seed, limit, origin=run) for run in uniform]
         rows.append(
             {
                 "10 confirmations": f"{name}, {limit}M",
                 "Best feasible": f"{best:.2f}",
                 "Default": spread(truth[ours], round(best - margin, 2)),
-                "SPOS": spread(truth[[best_of_top(run, 10) for run in others]]),
+                "SPOS": spread(truth[[best_of_top(run, 10) for run in others]]) if others else "",
                 "By FLOPs": by_flops(table, truth, limit, 10),
             }
         )
@@ -189,7 +190,6 @@ def ranking(args):
             ranking_row(args, "NAS-Bench-201, SPOS", spos(args)),
             ranking_row(args, "As published", trained(args, NB201, "paper", method="pdnas-paper")),
             ranking_row(args, "Default", trained(args, NB201, "default"), (0.8, 0.3, 75)),
-            ranking_row(args, "Macro, SPOS", spos(args, MACRO)),
             ranking_row(
                 args, "Macro, 50M", trained(args, MACRO, "default", limit=50), (0.8, None, None)
             ),
@@ -217,7 +217,8 @@ def figures(args):
     runs = trained(args, NB201, "paper", method="pdnas-paper")
     paper_figures.during_training(spos(args), args.column)
     paper_figures.within_the_space({"SPOS": spos(args), "PDNAS": runs}, args.column)
-    paper_figures.discriminators(chain := spos(args, MACRO)[0])
+    chain = Trained(args, MACRO, "paper", args.seeds[0], method="pdnas-paper")
+    paper_figures.discriminators(chain)
     paper_figures.generations(chain)
 
 
