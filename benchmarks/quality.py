@@ -101,7 +101,7 @@ def picks(args):
 
 def limits(args):
     rows = []
-    for name, limit, margin in [(NB201, 40, 0.3), (NB201, 80, 0.3), (MACRO, 50, 0.2)]:
+    for name, limit, target in [(NB201, 40, 91.02), (NB201, 80, 93.61), (MACRO, 50, 91.97)]:
         table = table_of(args.data, name)
         truth = getattr(table, args.column)
         best = truth[table.mflops <= limit].max()
@@ -112,7 +112,7 @@ def limits(args):
             {
                 "10 confirmations": f"{name}, {limit}M",
                 "Best feasible": f"{best:.2f}",
-                "Default": spread(truth[ours], round(best - margin, 2)),
+                "Default": spread(truth[ours], target),
                 "SPOS": spread(truth[[best_of_top(run, 10) for run in others]]) if others else "",
                 "By FLOPs": by_flops(table, truth, limit, 10),
             }
