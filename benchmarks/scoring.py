@@ -105,12 +105,12 @@ def main():
                 "Its paths/s": f"{base:.3g}",
                 "raynas's": f"{rate:.3g}",
                 "Ratio": f"{rate / base:.1f}x",
-                "Peak GB": f"{memory:.1f}",
                 "Largest difference": f"{gap:.1%}" if weights else "",
             }
         )
         if args.device == "cuda":
             most = workloads.images_a_second_at_most(torch.device("cuda"), workload, paths[:8])
+            totals[-1]["Peak GB"] = f"{memory:.1f}"
             totals[-1]["Floor from bytes, unshared"] = f"{most / sum(map(len, images)):.3g}"
         techniques.append({"Space": name} | {s: f"{r / base:.1f}x" for s, r in rates.items()})
         met &= rate / base >= target(name, args.device)

@@ -4,7 +4,8 @@
 
 The images are made from CIFAR-10's: distinct 32x32 JPEGs for the memory, and 500x375 mosaics, about
 the size of ImageNet's files, for the rate at 224x224. Rates count the CPU time of all processes.
-Memory is a trainer's with its loader, and in brackets the driver's peak as it checks the images.
+Memory is what a trainer and its loader hold beside the libraries, and in brackets the driver's peak
+as it checks the images.
 """
 
 import io
@@ -84,7 +85,8 @@ def stream(device, source, size, steps):
         for _ in islice(batches, count):
             pass
     spent = sum(sum(process.cpu_times()[:4]) for process in family()) - began
-    return steps * BATCH / spent, sum(p.memory_full_info().pss for p in family()) / 1e6
+    loaders = sum(process.memory_full_info().uss for process in family()[1:])
+    return steps * BATCH / spent, workloads.process_kb("RssAnon") / 1e3 + loaders / 1e6
 
 
 def main():

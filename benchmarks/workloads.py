@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -123,7 +123,12 @@ def _run(function, threads, device, arguments):
     result = function(torch.device(device), *arguments)
     if device == "cuda":
         return result, torch.cuda.max_memory_reserved() / 1e9
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return result, process_kb("VmHWM") / 1e6
+
+
+def process_kb(field):
+    """Not from `getrusage`, whose peak includes the parent's."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def clock(device):

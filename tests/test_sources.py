@@ -180,15 +180,13 @@ def checksum(file):
 
 
 def test_fashion_mnist_from_a_folder_of_its_archives(tmp_path, monkeypatch):
-    grey, resources = np.ascontiguousarray(PIXELS[..., 0]), []
+    grey = np.ascontiguousarray(PIXELS[..., 0])
     for part, rows in {"train": slice(50), "t10k": slice(50, 60)}.items():
         for kind, array in {"images-idx3": grey[rows], "labels-idx1": LABELS[rows]}.items():
             header = struct.pack(f">{array.ndim + 1}i", 2048 + array.ndim, *array.shape)
             file = tmp_path / f"{part}-{kind}-ubyte.gz"
             file.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
-            resources.append((file.name, checksum(file)))
-    monkeypatch.setattr(datasets.FashionMNIST, "resources", resources)
-    monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [tmp_path.as_uri()])
+    monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [])
     dataset = load("fashion-mnist", root=str(tmp_path))
     np.testing.assert_equal(dataset.split(TEST).pixels[..., 0], grey[50:])
     assert dataset.classes == ["T-shirt/top", "Trouser"]

@@ -1,6 +1,5 @@
 """Public data sets, by name."""
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -36,8 +35,8 @@ def list_torchvision(name: str, root: Path) -> Listing:
             archives = [root / file for file, _ in getattr(kind, "resources", ())]
             if archives and all(map(Path.exists, archives)):  # loose, as in Debian's package
                 (raw := (folder := Path(scratch)) / kind.__name__ / "raw").mkdir(parents=True)
-                for archive in archives:
-                    shutil.copy(archive, raw)
+                for archive in archives:  # which it has packed anew, so the checksums differ
+                    datasets.utils.extract_archive(archive, raw)
             train, test = (kind(folder, train, download=True) for train in (True, False))
     except (OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())
