@@ -178,7 +178,7 @@ def test_fast_kernels_give_the_same_values_and_gradients(size, stride):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("size", [(3, 3), (4, 4), (7, 10), (12, 12)])
+@pytest.mark.parametrize("size", [(2, 2), (3, 3), (4, 4), (7, 10), (12, 12)])
 def test_depthwise_gradients_are_those_of_the_plain_convolution(size, precision):
     for kernel, stride, bias in product((3, 5, 7), (1, 2), (False, True)):
         conv = nn.Conv2d(20, 20, kernel, stride, kernel // 2, groups=20, bias=bias)

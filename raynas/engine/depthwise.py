@@ -14,7 +14,7 @@ from torch.nn.grad import conv2d_weight
 _PIECE = 3
 
 
-def has_slow_gradients(conv: nn.Conv2d, weight: Tensor, padding: Any) -> bool:
+def has_slow_gradients(conv: nn.Conv2d, x: Tensor, weight: Tensor, padding: Any) -> bool:
     """Whether `Depthwise` applies, and gains."""
     size, stride = weight.shape[-1], conv.stride[0]
     return (
@@ -23,7 +23,7 @@ def has_slow_gradients(conv: nn.Conv2d, weight: Tensor, padding: Any) -> bool:
         and size % 2 == 1
         and padding == (size // 2,) * 2
         and conv.stride in ((1, 1), (2, 2))
-        and size + stride > _PIECE + 1
+        and (size > _PIECE or stride > 1 or x.shape[2] < size)
         and size >= _PIECE
     )
 

@@ -86,7 +86,7 @@ def _deal(split: ChannelSplit, x: Tensor) -> tuple[Tensor, Tensor]:
 def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, padding = without_rim(conv, x, weight)
     learning = weight.requires_grad and torch.is_grad_enabled()
-    if learning and x.is_cpu and x.ndim == 4 and has_slow_gradients(conv, weight, padding):
+    if learning and x.is_cpu and x.ndim == 4 and has_slow_gradients(conv, x, weight, padding):
         dtype = compute_type(x)
         x = Depthwise.apply(x.to(dtype), weight.to(dtype), conv.stride[0])
         return x if bias is None else x + bias.to(dtype)[:, None, None]
