@@ -21,10 +21,10 @@ from torch.nn.parallel import DistributedDataParallel
 from raynas.data.images import Images
 from raynas.engine.device import dedicate_process
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.networks import SPACES
 from raynas.pipeline.spaces import build_supernet
 from raynas.space.limits import Feasible
 
+SPACES = ("nasbench-macro", "nasbench201")
 STEPS, ROUNDS, SPEEDUP = 12, 5, 2
 
 
@@ -40,7 +40,11 @@ def contenders(supernet, images, ranks):
     theirs.network = DistributedDataParallel(
         supernet, find_unused_parameters=True, broadcast_buffers=False
     )
-    return alone.train, ours.train, lambda paths: theirs._train(map(supernet.select, paths))
+    return (
+        alone.train,
+        ours.train,
+        lambda paths: theirs._train([supernet.select(path)] for path in paths),
+    )
 
 
 def measure(rank, ranks, folder, results):

@@ -27,9 +27,10 @@ TRAINING = TrainingSettings(batch=33, precision="fp32")  # ranks get unequal sha
 @contextmanager
 def workers_of(supernet, digits, **cluster):
     scoring = ScoringSettings(calibration_images=50)
-    job = ScoringJob(serialise(supernet), *scoring.images(digits, 0), scoring, "cpu", 1)
+    code, images = (serialise(supernet), serialise({})), ray.put(digits.split(TRAIN))
+    job = ScoringJob(*code, *scoring.images(digits, 0), scoring, "cpu", 1)
     cluster = resolve(ClusterSettings(threads=1, **cluster), TRAINING.batch, can_grow=False)
-    workers = Workers(Blueprint(cluster, ray.put(job), ray.put(digits.split(TRAIN)), TRAINING, 0))
+    workers = Workers(Blueprint(cluster, ray.put(job), images, images, TRAINING, 0))
     try:
         workers.start(0, to_arrays(supernet.state_dict()), print)
         yield workers, Scorer(supernet, job.calibration, job.validation, scoring, CPU)
@@ -46,9 +47,9 @@ def test_two_ranks_match_one_and_leave_unsampled_weights_alone(cluster, digits):
 
     supernet = supernet_of(without_norms)
     with workers_of(supernet, digits, trainers=2, evaluators=0) as (workers, _):
-        workers.train([(1,)] * 2)
+        workers.train([(1,)] * 2, 1)
         _, before = workers.snapshot()
-        workers.train([(0,)] * 3)
+        workers.train([(0,)] * 3, 1)
         (_, first), (_, second) = fetch([trainer.state.remote() for trainer in workers.trainers])
     alone = Trainer(supernet, digits.split(TRAIN), TRAINING, 0, CPU)
     alone.train([(1,)] * 2 + [(0,)] * 3)

@@ -60,7 +60,9 @@ def front(axes: Axes, networks: Sequence[Network], scored: pa.Table, cost: str) 
         axes.annotate(str(index), place, (-4, 4), textcoords="offset points", ha="right")
     low = min(np.quantile(dots["accuracy"], 0.1), (accuracy - errors).min())
     axes.set(xlabel=_LABELS.get(cost, cost), ylabel="Validation accuracy")
-    axes.set_ylim(bottom=low - 0.05 * (accuracy.max() - low) - 0.002)
+    high = max(np.max(dots["accuracy"]), (accuracy + errors).max())
+    margin = 0.06 * (high - low) + 0.002
+    axes.set_ylim(low - margin, high + margin)
     if cost in ("macs", "params"):
         axes.xaxis.set_major_formatter(EngFormatter())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
