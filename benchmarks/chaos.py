@@ -110,9 +110,7 @@ class Search:
             return 0, []
         for name in set(manifest.evaluations) - set(self._rows):
             self._rows[name] = pq.read_table(self.folder / name).to_pylist()
-        return manifest.step, [
-            tuple(r.values()) for n in manifest.evaluations for r in self._rows[n]
-        ]
+        return manifest.step, [repr(r) for n in manifest.evaluations for r in self._rows[n]]
 
     def strike(self, fault, rng):
         """Whether there was anything to strike."""

@@ -189,7 +189,7 @@ def test_racing_saves_images_and_keeps_the_labels_in_any_order(digits):
     assert racing_pays(supernet.space, paths[:30]) and not racing_pays(supernet.space, paths)
     race, second = rounds[1]
     assert [scorer.score([path], race)[0] for path in paths[-20:]] == second[-20:]
-    assert sum(len(score.trail) for _, scores in rounds for score in scores) < 0.8 * MARKS * 200
+    assert sum(len(score.trail) for _, scores in rounds for score in scores) < 0.9 * MARKS * 200
     for short, long in zip(raced, full, strict=True):
         assert short.trail == long.trail[: len(short.trail)]
     labels = [

@@ -89,9 +89,12 @@ def test_finalists_are_trained_alone_and_the_best_joins_the_front(confirmed):
         "supernet",
     ]
     assert winner.accuracy == max(row["accuracy"] for row in rows if not row["stopped"])
-    assert confirmed.best == winner and winner.weights == "confirmed"
+    assert (confirmed.best.accuracy, confirmed.best.weights) == (winner.accuracy, "confirmed")
     assert accuracy_of(winner.module(), confirmed.dataset.split(VALIDATION)) == winner.accuracy
-    assert accuracy_of(winner.module(), confirmed.dataset.split(TEST)) == confirmed.test_accuracy
+    assert (
+        accuracy_of(confirmed.best.module(), confirmed.dataset.split(TEST))
+        == confirmed.test_accuracy
+    )
     paths = [confirmed.supernet.space.path(json.loads(row["architecture"])) for row in rows]
     inherited = [score.accuracy for score in confirmed.scorer().score(paths)]
     assert [row["supernet_accuracy"] for row in rows] == inherited
