@@ -44,7 +44,10 @@ def test_format_1_keeps_the_settings_that_it_ran_with():
 @each_format
 def test_it_gives_a_report_and_an_export(name, tmp_path):
     run = shutil.copytree(STORED / name, tmp_path / "run")
-    assert "nor_conv_3x3</text>" in Path(raynas.write_report(run)).read_text()
+    page = Path(raynas.write_report(run)).read_text()
+    assert all(
+        f">{option}</text>" in page for option in raynas.load(run).best.architecture.values()
+    )
     file = raynas.export(run, format="safetensors")
     assert ("/retrained-" in file) == (run / "retrained").exists()
     assert raynas.load_network(file)(torch.rand(1, 1, 8, 8)).shape == (1, 10)
