@@ -39,7 +39,8 @@ SPACE = Space(
     {frozenset({((i, o),)}): (1000 * (o + i), o) for i in range(21) for o in range(13)},
 )
 FEASIBLE = Feasible(SPACE)
-Score = namedtuple("Score", "accuracy standard_error loss")  # raynas's own would import torch
+# raynas's own would import torch.
+Score = namedtuple("Score", "accuracy standard_error loss trail own", defaults=[(0.5,) * 8, ()])
 
 
 class Sleeper:
