@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raynas.errors import RaynasError as RaynasError
     from raynas.exports.loading import load_network as load_network
     from raynas.exports.writing import export as export
+    from raynas.priors import make_prior as make_prior
     from raynas.supernet.cell import Cell as Cell
     from raynas.supernet.cell import Zero as Zero
     from raynas.supernet.choice import Choice as Choice
@@ -31,6 +32,7 @@ _HOMES = {
     "export": "exports.writing",
     "load": "api",
     "load_network": "exports.loading",
+    "make_prior": "priors",
     "resume": "api",
     "retrain": "api",
     "search": "api",

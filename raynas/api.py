@@ -11,7 +11,7 @@ from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs, Passed, new_inputs, separate_data, stored_inputs
 from raynas.pipeline.job import Job
 from raynas.pipeline.result import Result
-from raynas.pipeline.settings import Settings, parse_settings
+from raynas.pipeline.settings import Settings, merged, parse_settings
 from raynas.pipeline.spaces import SpaceLike, space_name
 from raynas.report.page import write_page
 from raynas.space.space import Architecture
@@ -48,6 +48,27 @@ def search(
     parsed = parse_settings(settings, {"data": data, "space": space_name(space)})
     passed = Passed(space, images, settings.get("objectives", ()))
     return start(parsed, out, passed, address=address, progress=progress)
+
+
+def search_or_resume(
+    space: SpaceLike,
+    data: Any,
+    *,
+    out: Location,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """`search`, unless `out` holds a run with these settings."""
+    if not Folder(out).list("manifests"):
+        return search(space, data, out=out, address=address, progress=progress, **settings)
+    data, images = separate_data(data)
+    stored = parse_settings(Run.open(out).manifest.settings)
+    cluster = merged(settings).get("cluster", {})
+    again = stored.changed(merged(settings, {"data": data, "space": space_name(space)}))
+    if again.model_copy(update={"cluster": stored.cluster}) != stored:
+        raise RaynasError(f"{out} holds a run with other settings; remove it, or change --out")
+    return _continue(Folder(out), {"cluster": cluster}, Passed(space, images), address, progress)
 
 
 def start(
@@ -96,7 +117,7 @@ def search_from(
 
 def retrain(
     run: Location | Result,
-    architecture: Architecture | int | None = None,
+    architecture: Architecture | str | int | None = None,
     *,
     out: Location | None = None,
     space: SpaceLike | None = None,
@@ -110,14 +131,16 @@ def retrain(
     The result's `best` is the trained network. If it is interrupted, the same call resumes it.
 
     Args:
-        architecture: Any architecture, or a number on the front. Default: the run's winner.
+        architecture: Any, also as text or a file, or a number on the front. Default: the winner.
         out: A folder for the retraining, which is a run itself. Default: within the run's.
         space, data: As for `resume`.
         settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
     """
     data, images = separate_data(data)
     passed = (result := load(run, space, data=images)).passed
-    if not isinstance(architecture, Mapping):
+    if isinstance(architecture, str):
+        architecture = derived.read_architecture(architecture, result.supernet.space)
+    elif not isinstance(architecture, Mapping):
         network = result.winner if architecture is None else result.network(architecture)
         architecture = network.architecture
     parsed = derived.retraining(result, architecture, settings | ({"data": data} if data else {}))

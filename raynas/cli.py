@@ -30,8 +30,8 @@ Address = Annotated[
 SpaceName = Annotated[
     str | None,
     Option(
-        help="nasbench-macro (the default), nasbench201, shufflenetv2, shufflenetv2+, mobilenetv2, "
-        "mobilenetv2+, or file.py:function."
+        help="nasbench-macro (the default), nasbench201, darts, shufflenetv2, shufflenetv2+, "
+        "mobilenetv2, mobilenetv2+, or file.py:function."
     ),
 ]
 MovedData = Annotated[str | None, Option(help="The run's images, if they have moved.")]
@@ -64,8 +64,13 @@ def search(
         ),
     ] = None,
     method: Annotated[
-        str | None, Option(help="pdnas (the default), pdnas-paper as published, or spos.")
+        str | None,
+        Option(
+            help="pdnas (the default), pdnas-paper as published, spos, darts, pc-darts, "
+            "map-darts, map-pc-darts, or random."
+        ),
     ] = None,
+    prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
     epochs: Annotated[int | None, Option(help="Of supernet training. Default: 60.")] = None,
     confirm: Annotated[
         int | None, Option(help="Finalists to train stand-alone; 0 for none. Default: 10.")
@@ -91,6 +96,7 @@ def search(
             "limits": _pairs("--limit", limit) or None,
             "objectives": ",".join(objective) if objective else None,
             "method": method,
+            "prior": prior,
             "training.epochs": epochs,
             "confirm.trainings": confirm,
             "seed": seed,
@@ -135,7 +141,7 @@ def retrain(
         int | None, Option(help="Its number on the front. Default: the run's winner.")
     ] = None,
     architecture: Annotated[
-        str | None, Option(help="Any architecture of the run's space: JSON, or a file of it.")
+        str | None, Option(help="Any of the run's space: JSON, a genotype, or a file of one.")
     ] = None,
     epochs: Annotated[int | None, Option(help="Default: twice the supernet's.")] = None,
     out: Annotated[str | None, Option(help="A new folder. Default: within the run's.")] = None,
@@ -152,7 +158,6 @@ def retrain(
         raise RaynasError("give --network or --architecture, not both")
     with _resumable(out, "Run the same command again to continue."):
         from raynas import api
-        from raynas.pipeline.derived import read_architecture
         from raynas.pipeline.settings import as_arguments
 
         changes = as_arguments(
@@ -160,8 +165,7 @@ def retrain(
             {} if epochs is None else {"training.epochs": epochs},
             _pairs("--set", assignments),
         )
-        chosen = read_architecture(architecture) if architecture else network
-        result = api.retrain(run, chosen, **changes, out=out, address=address)
+        result = api.retrain(run, architecture or network, **changes, out=out, address=address)
     _show(result)
 
 
@@ -190,6 +194,50 @@ def report(run: RunFolder) -> None:
     from raynas.api import write_report
 
     print(write_report(run))
+
+
+@app.command()
+def priors(
+    *,
+    out: Annotated[Path, Option(help="A new .json file for the prior.")],
+    data: Annotated[str | None, Option(help="Images to train random probes on.")] = None,
+    table: Annotated[Path | None, Option(help="Or a Parquet table of architectures.")] = None,
+    origin: Annotated[str | None, Option("--from", help="Or a finished run.")] = None,
+    space: Annotated[
+        str | None, Option(help="As for search. Default: the run's, or nasbench201.")
+    ] = None,
+    column: Annotated[str, Option(help="The table's score; higher is better.")] = "accuracy",
+    probes: Annotated[
+        int | None, Option(help="Paths to train (default: 100), or rows to draw (default: all).")
+    ] = None,
+    epochs: Annotated[int, Option(help="Of each probe.")] = 12,
+    top: Annotated[float, Option(help="The share of the networks, the best, to use.")] = 0.25,
+    threshold: Annotated[float, Option(help="Smaller probabilities become 0.")] = 0.1,
+    weighted: Annotated[bool, Option(help="Weigh networks by rank, from 1.5 to 0.5.")] = True,
+    marginals: Annotated[bool, Option(help="Learn the edges that leave a cell's inputs.")] = True,
+    seed: Annotated[int, Option(help="Decides the probes.", min=0)] = 0,
+    address: Address = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", help="A setting of the probes' run. Repeatable.")
+    ] = None,
+) -> None:
+    """Learn which options good networks have, for MAP-DARTS, PDNAS or Tune to start from."""
+    with _resumable(None, "Run the same command again to continue."):
+        from raynas.pipeline.settings import as_arguments
+        from raynas.priors import make_prior
+
+        rule = {"top": top, "threshold": threshold, "weighted": weighted, "marginals": marginals}
+        source: dict[str, Any] = {
+            "data": data,
+            "table": table,
+            "run": origin,
+            "column": column,
+            "space": space,
+        }
+        given = source | {"probes": probes, "epochs": epochs, "seed": seed, "address": address}
+        likeliest = make_prior(out, rule=rule, **given | as_arguments(_pairs("--set", assignments)))
+    _show_likeliest(likeliest)
+    print(f"Search with it by: --prior {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -260,16 +308,28 @@ def _resumable(run: str | None, advice: str = "") -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
+def _show_likeliest(architectures: list[tuple[dict[str, str], float]]) -> None:
+    from raynas.space.genotypes import Genotype
+
+    print("The most probable architectures:")
+    for architecture, probability in architectures[:5]:
+        print(f"{probability:9.3g}  {Genotype.of(architecture) or ' '.join(architecture.values())}")
+
+
 def _show(result: "Result") -> None:
     from raynas.pipeline.display import front_table, plain_console
     from raynas.pipeline.verdicts import verdicts
 
     console, folder = plain_console(), result.run.folder
+    if result.decoded:
+        _show_likeliest(result.decoded)
     console.print("\nOn the validation images:")
     console.print(front_table(result.front))
     for line in verdicts(result):
         print(line)
-    if result.winner != result.best:
+    if result.winner.genotype:
+        print(f"The winner: {result.winner.genotype}")
+    elif result.winner != result.best:
         print(f"The winner's options: {' '.join(result.winner.architecture.values())}")
     if result.test_accuracy is not None:
         print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")

@@ -1,11 +1,12 @@
 """What every layer's settings class has in common."""
 
 import reprlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from raynas.errors import suggest
+from raynas.errors import RaynasError, suggest
 
 
 class Section(BaseModel):
@@ -32,6 +33,9 @@ class Section(BaseModel):
         return values
 
 
+S = TypeVar("S", bound=Section)
+
+
 def explain(error: ValidationError, prefix: str = "") -> str:
     """The first problem that pydantic found, as one line."""
     problem = error.errors()[0]
@@ -40,3 +44,10 @@ def explain(error: ValidationError, prefix: str = "") -> str:
         return f"{name or 'settings'}: {problem['ctx']['error']}"
     message = "should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
     return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"
+
+
+def validated(section: type[S], values: Mapping[str, Any]) -> S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise RaynasError(explain(error)) from None

@@ -63,7 +63,9 @@ def test_built_in_spaces_have_the_published_costs(name, classes, side, path, par
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 13), (3, 28, 28)])
 def test_built_in_spaces_scale_to_any_image(name, shape):
     scale = {"width": 4, "depth": 1} if "nasbench" in name else {"multiplier": 0.1}
-    supernet = build_supernet(name, scale, shape, 3, 0)
+    supernet = build_supernet(
+        name, {"width": 2, "depth": 3} if name == "darts" else scale, shape, 3, 0
+    )
     assert supernet(torch.rand(2, *shape)).shape == (2, 3)
 
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from ray import cloudpickle
 
+from raynas.darts.trainer import DartsSettings, DartsTrainer
 from raynas.data.images import Images
 from raynas.discriminator.shrinker import Rule, Shrinker
 from raynas.engine.alone import Trial, calibrate, predict, train_alone
@@ -25,6 +26,8 @@ from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.space.space import Path, Space
 from raynas.supernet.supernet import Supernet
+
+Relaxed = tuple[bytes, DartsSettings]  # a serialised `Relaxation`, and how it is trained
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Snapshot:
 class Trials:
     """In place of a snapshot: train each path stand-alone, and stop it if it is below `bar`."""
 
-    snapshot: Snapshot
+    snapshot: Snapshot | None
     training: "ray.ObjectRef[Images]"
     validation: "ray.ObjectRef[Images]"
     settings: TrainingSettings
@@ -86,7 +89,7 @@ class EvaluationActor:
             paths, snapshot.race, self._objectives if snapshot.final else None
         )
 
-    def _try(self, trials: Trials, path: Path) -> tuple[Trial, float]:
+    def _try(self, trials: Trials, path: Path) -> tuple[Trial, float | None]:
         """Also gives the path's accuracy on the supernet."""
         job, space = self._job, self._supernet.space
         network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
@@ -111,15 +114,26 @@ class EvaluationActor:
                 **space.cost(path),
             )
             trial = replace(trial, score=trial.score._replace(own=own))
-        return trial, self.score(trials.snapshot, [path])[0].accuracy
+        return trial, self.score(trials.snapshot, [path])[0].accuracy if trials.snapshot else None
 
 
 class SupernetActor(EvaluationActor):
     def __init__(
-        self, job: ScoringJob, images: Images, settings: TrainingSettings, seed: int
+        self,
+        job: ScoringJob,
+        images: Images,
+        settings: TrainingSettings,
+        seed: int,
+        relaxed: Relaxed | None = None,
     ) -> None:
         super().__init__(job)
-        self._trainer = Trainer(self._supernet, images, settings, seed, self._device)
+        self._trainer: Trainer
+        if relaxed:
+            network, darts = cloudpickle.loads(relaxed[0]), relaxed[1]
+            self._trainer = DartsTrainer(network, images, settings, darts, seed, self._device)
+            self._supernet.to(self._device)
+        else:
+            self._trainer = Trainer(self._supernet, images, settings, seed, self._device)
         fitting = images_that_fit(
             self._supernet, self._supernet.shape, self._device, training=False
         )
@@ -147,7 +161,7 @@ class SupernetActor(EvaluationActor):
     def load(self, step: int, state: Arrays) -> None:
         self._trainer.load(step, state)
 
-    def train(self, paths: Sequence[Path], together: int) -> tuple[float, list[str]]:
+    def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
         return self._trainer.train(paths, together), self.notes()
 
     def state(self) -> tuple[int, Arrays]:

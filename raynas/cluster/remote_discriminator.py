@@ -21,10 +21,11 @@ class RemoteDiscriminator:
     def __init__(self, space: Space, rule: Rule, record: Mapping[int, dict[Path, Score]]) -> None:
         self._arguments, self._record = (space, rule), record
         self._stages: dict[int, dict[str, float]] = {}
-        self._start()
+        self._actor: Any = None  # until it is started or needed
 
     def collect(self, step: int, scores: dict[Path, Score]) -> None:
-        self._actor.collect.remote(step, scores)
+        if self._actor:
+            self._actor.collect.remote(step, scores)
 
     def shrink(self, step: int) -> dict[str, float]:
         """Once for each step, however often the pipeline starts anew."""
@@ -36,25 +37,30 @@ class RemoteDiscriminator:
         return self._call(lambda actor: actor.scores.remote(paths))
 
     def votes(self, paths: ArrayLike) -> np.ndarray:
+        if not self._stages:
+            return np.zeros(len(self._arguments[0].rows(paths)))
         return self._call(lambda actor: actor.votes.remote(paths))
 
     def close(self) -> None:
-        ray.kill(self._actor)
+        if self._actor:
+            ray.kill(self._actor)
 
-    def _start(self) -> None:
+    def start(self) -> None:
         # Beside the driver, whose node the run cannot outlive in any case.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(DiscriminatorActor).options(num_cpus=0, scheduling_strategy=here)
-        self._actor: Any = actor.remote(*self._arguments)
+        self._actor = actor.remote(*self._arguments)
         for step, scores in self._record.items():
             self.collect(step, scores)
         for step in self._stages:
             self._actor.shrink.remote(step)
 
     def _call(self, send: Callable[[Any], Any]) -> Any:
+        if not self._actor:
+            self.start()
         try:
             return fetch(send(self._actor))
         except Lost:
             self.close()
-            self._start()
+            self.start()
             return fetch(send(self._actor))

@@ -10,6 +10,7 @@ from ray.autoscaler.sdk import request_resources
 
 from raynas.cluster.actors import (
     EvaluationActor,
+    Relaxed,
     ScoringJob,
     Snapshot,
     SupernetActor,
@@ -37,6 +38,7 @@ class Blueprint:
     validation: "ray.ObjectRef[Images]"  # the whole split
     training: TrainingSettings
     seed: int
+    relaxed: "ray.ObjectRef[Relaxed] | None" = None
 
 
 class Workers:
@@ -44,7 +46,7 @@ class Workers:
         self._plan, self._cluster = plan, plan.cluster
         trainer = ray.remote(SupernetActor).options(**plan.cluster.resources())
         self.trainers: list[Any] = [
-            trainer.remote(plan.job, plan.images, plan.training, plan.seed)
+            trainer.remote(plan.job, plan.images, plan.training, plan.seed, plan.relaxed)
             for _ in range(plan.cluster.ranks())
         ]
         self.pool = Pool([], self._evaluator, 0, lambda: 0, 0)  # until the trainers are up
@@ -90,7 +92,7 @@ class Workers:
             self.trainers
         )
 
-    def train(self, paths: Sequence[Path], together: int) -> tuple[float, list[str]]:
+    def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
         """The first rank's loss, and what it could not speed up."""
         [report, *_] = fetch_all(
             [trainer.train.remote(paths, together) for trainer in self.trainers]
@@ -109,10 +111,10 @@ class Workers:
     def score_for(self, race: Race | None = None, *, final: bool = False) -> None:
         self.pool.use(replace(self._snapshot, race=race, final=final))
 
-    def confirm_with(self, settings: TrainingSettings, bar: float) -> None:
-        """From now on the pool trains paths stand-alone."""
-        plan = self._plan
-        trials = Trials(self._snapshot, plan.images, plan.validation, settings, bar, plan.seed)
+    def confirm_with(self, settings: TrainingSettings, bar: float, inherited: bool) -> None:
+        """From now on the pool trains paths stand-alone, and may score them as `inherited` too."""
+        plan, snapshot = self._plan, self._snapshot if inherited else None
+        trials = Trials(snapshot, plan.images, plan.validation, settings, bar, plan.seed)
         self.pool.use(trials, patient=True)
 
     def notes(self) -> list[str]:

@@ -64,13 +64,18 @@ class Accelerator:
         shape: tuple[int, int, int],
         settings: EngineSettings,
         device: torch.device,
+        steady: bool = True,
     ) -> None:
+        """`steady` is whether a unit does the same work in every step."""
         self.notes: list[str] = []
         self._fuse, self._graphs = settings.fuse is True, Graphs() if settings.graphs else None
         if self._graphs and device.type != "cuda":
             self.notes.append("CUDA graphs need a GPU, so none is used")
             self._graphs = None
         self.active = bool(self._fuse or self._graphs)
+        if self.active and not steady:
+            self.notes.append("a mixed or regularised network is not compiled or captured")
+            self.active = False
         if self.active and runs_a_part_twice(network, shape):
             self.notes.append("the network runs a layer twice, so it is not compiled or captured")
             self.active = False

@@ -38,7 +38,7 @@ class Depthwise(torch.autograd.Function):
         return functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2, 1, len(weight))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x, weight), stride = ctx.saved_tensors, ctx.stride
         gradient = gradients[0].contiguous(memory_format=torch.channels_last)
         pad, channels = weight.shape[-1] // 2, len(weight)
@@ -52,7 +52,8 @@ class Depthwise(torch.autograd.Function):
                 *(gradient.float(), torch.empty_like(x, dtype=torch.float32), weight.float(), None),
                 *([stride] * 2, [pad] * 2, [1, 1], False, [0, 0], channels, [True, False, False]),
             )[0].to(x.dtype)
-        return of_input, _weight_gradient(x, weight, gradient, stride), None
+        learning = ctx.needs_input_grad[1]
+        return of_input, _weight_gradient(x, weight, gradient, stride) if learning else None, None
 
 
 def _weight_gradient(x: Tensor, weight: Tensor, gradient: Tensor, stride: int) -> Tensor:

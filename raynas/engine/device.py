@@ -2,12 +2,15 @@
 
 import ctypes
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from raynas.seeds import stream
 
 Precision = Literal["auto", "fp32", "bf16"]
 Arrays = dict[str, np.ndarray]
@@ -52,6 +55,14 @@ def dedicate_process(threads: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def seeded_torch(seed: int, purpose: str) -> Iterator[None]:
+    """For initial weights. The program's own random state is left as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(int(stream(seed, purpose).integers(2**63)))
+        yield
 
 
 def as_input(pixels: Tensor) -> Tensor:

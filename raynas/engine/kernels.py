@@ -1,5 +1,6 @@
 """Faster routes to the same results, for layers that torch runs slowly."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,14 @@ def kernel_routes(network: nn.Module) -> list[Route]:
             routes.append((m, "forward", partial(_deal, m)))
         elif type(m) is nn.Conv2d and m.dilation == (1, 1) and m.padding_mode == "zeros":
             routes.append((m, "_conv_forward", partial(_convolve, m)))
+        elif type(m) is nn.Conv2d and _is_dilated_depthwise(m):
+            dense = copy.copy(m)
+            dense.dilation, dense.stride, dense.padding = (
+                (1, 1),
+                (1, 1),
+                (m.kernel_size[0] // 2,) * 2,
+            )
+            routes.append((m, "_conv_forward", partial(_convolve_dilated, m, dense)))
     return routes
 
 
@@ -85,12 +94,40 @@ def _deal(split: ChannelSplit, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, padding = without_rim(conv, x, weight)
-    learning = weight.requires_grad and torch.is_grad_enabled()
+    learning = (weight.requires_grad or x.requires_grad) and torch.is_grad_enabled()
     if learning and x.is_cpu and x.ndim == 4 and has_slow_gradients(conv, x, weight, padding):
         dtype = compute_type(x)
         x = Depthwise.apply(x.to(dtype), weight.to(dtype), conv.stride[0])
         return x if bias is None else x + bias.to(dtype)[:, None, None]
     return functional.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def _is_dilated_depthwise(conv: nn.Conv2d) -> bool:
+    size = conv.kernel_size[0]
+    return (
+        conv.groups == conv.in_channels == conv.out_channels
+        and (conv.kernel_size, conv.padding) == ((size, size), (size - 1, size - 1))
+        and (conv.dilation, conv.padding_mode, size % 2) == ((2, 2), "zeros", 1)
+        and conv.stride in ((1, 1), (2, 2))
+    )
+
+
+def _convolve_dilated(
+    conv: nn.Conv2d, dense: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """oneDNN has no kernels for its gradients. But it is a dense convolution of each of the four
+    grids of every second pixel, and with a stride, of the first alone.
+    """
+    if x.is_cpu and x.ndim == 4 and x.requires_grad:
+        pixels, (count, _, height, width) = x.movedim(1, -1), x.shape
+        if conv.stride[0] == 2:
+            return _convolve(dense, pixels[:, ::2, ::2].contiguous().movedim(-1, 1), weight, bias)
+        if height % 2 == width % 2 == 0:
+            grids = pixels.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 2, 4, 1, 3, 5)
+            out = _convolve(dense, grids.flatten(0, 2).movedim(-1, 1), weight, bias)
+            grids = out.movedim(1, -1).unflatten(0, (count, 2, 2)).permute(0, 3, 1, 4, 2, 5)
+            return grids.reshape(pixels.shape).movedim(-1, 1)
+    return nn.Conv2d._conv_forward(conv, x, weight, bias)
 
 
 def without_rim(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> tuple[Tensor, Any]:

@@ -1,37 +1,47 @@
 """One trainer for supernets and for stand-alone networks."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, distributed, nn
 from torch.nn import functional
-from torch.optim.sgd import sgd
 
 from raynas.data.images import Images
 from raynas.engine.acceleration import Accelerator, EngineSettings
 from raynas.engine.augmentation import Augmentation
 from raynas.engine.batches import Batches
-from raynas.engine.device import Arrays, autocast, choose_precision, to_arrays, to_tensors
+from raynas.engine.device import (
+    Arrays,
+    Precision,
+    autocast,
+    choose_precision,
+    seeded_torch,
+    to_arrays,
+    to_tensors,
+)
 from raynas.engine.exchange import summed_over_ranks
+from raynas.engine.kernels import Route, routed
 from raynas.engine.memory import images_that_fit
+from raynas.engine.optimiser import BUFFERS, Optimiser, OptimiserSettings
 from raynas.errors import RaynasError
+from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
 
-_MOMENTUM = "momentum:"
+_AUXILIARY = "auxiliary:"
 
 
 class Diverged(RaynasError):
     pass
 
 
-class TrainingSettings(EngineSettings, Augmentation):
+class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     epochs: PositiveInt = 60
     """Passes over the training split, warm-up included."""
     sampling: Sampling = "size"
@@ -41,27 +51,24 @@ class TrainingSettings(EngineSettings, Augmentation):
     micro_batch: int | None = Field(default=None, ge=2)
     """The most images in one trainer's pass; a step may take several. Default: all that fit."""
     learning_rate: PositiveFloat = 0.05
-    """SGD's highest rate."""
-    schedule: Literal["cosine", "linear"] = "cosine"
-    """How the rate falls to zero: `cosine` or `linear`."""
+    """The highest rate."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls to zero, `cosine` or `linear`; or `constant`."""
     ramp: float = Field(default=0, ge=0, lt=1)
     """The share of the steps over which the rate first rises from zero."""
-    momentum: float = Field(default=0.9, gt=0, lt=1)
-    """SGD's momentum."""
-    nesterov: bool = True
-    """Whether it is Nesterov's."""
-    weight_decay: NonNegativeFloat = 5e-4
-    """Applied only to the weights that a step uses."""
-    decay_vectors: bool = True
-    """Whether biases and batch norms decay too."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """The share of each target that is spread over all classes."""
-    clip: PositiveFloat = 5.0
-    """The largest norm of a step's gradient."""
+    drop_path: float = Field(default=0, ge=0, lt=1)
+    """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
+    auxiliary: NonNegativeFloat = 0
+    """In a network with an `Auxiliary` head, such as `darts`: the weight of its loss."""
 
     def rate(self, step: int, steps: int) -> float:
-        cosine = self.schedule == "cosine"
-        left = (1 + math.cos(math.pi * step / steps)) / 2 if cosine else 1 - step / steps
+        left = {
+            "cosine": (1 + math.cos(math.pi * step / steps)) / 2,
+            "linear": 1 - step / steps,
+            "constant": 1,
+        }[self.schedule]
         return self.learning_rate * left * min((step + 1) / (self.ramp * steps + 1), 1)
 
     def steps(self, images: int) -> int:
@@ -70,7 +77,7 @@ class TrainingSettings(EngineSettings, Augmentation):
 
 def weights_of(state: Arrays) -> Arrays:
     """The network's part of a trainer's state."""
-    return {name: array for name, array in state.items() if not name.startswith(_MOMENTUM)}
+    return {name: x for name, x in state.items() if not name.startswith((*BUFFERS, _AUXILIARY))}
 
 
 class Trainer:
@@ -79,6 +86,8 @@ class Trainer:
     With a process `group`, every rank takes the same path on its share of the batch, so only that
     path's gradients are exchanged.
     """
+
+    _replayable = True  # whether the network does the same work in every step
 
     def __init__(
         self,
@@ -94,16 +103,27 @@ class Trainer:
         self.group: distributed.ProcessGroup | None = None
         self._settings, self._seed, self._device = settings, seed, device
         shape = images.pixels.shape[3], *images.pixels.shape[1:3]
-        self.accelerator = Accelerator(network, shape, settings, device)
+        parts = list(network.modules())
+        self._drops = [m for m in parts if isinstance(m, DropPath) and settings.drop_path]
+        taps = [m for m in parts if isinstance(m, Auxiliary) and settings.auxiliary]
+        with seeded_torch(seed, "auxiliary heads"):
+            heads = nn.ModuleList(tap.head() for tap in taps).to(device)
+        self._taps: list[Route] = [
+            (tap, "forward", partial(self._tap, head))
+            for tap, head in zip(taps, heads, strict=True)
+        ]
+        self._auxiliary_logits: list[Tensor] = []
+        steady = self._replayable and not (self._drops or taps)
+        self.accelerator = Accelerator(network, shape, settings, device, steady)
         self.accelerator.take_over(network)
         eager = not self.accelerator.active
         self.precision = choose_precision(settings.precision, device, launch_bound=eager)
         self._batches = Batches(images, settings.batch, settings, seed, device)
         fitting = images_that_fit(network, shape, device, training=True)
         self.micro_batch = min(settings.micro_batch or settings.batch, fitting)
-        self._parameters = dict(network.named_parameters())
-        # Fused SGD cannot mix weights that have momentum with weights that have none yet.
-        self._momentum = {name: torch.zeros_like(p) for name, p in self._parameters.items()}
+        learned = self._learned() | {_AUXILIARY + n: p for n, p in heads.named_parameters()}
+        self._optimiser = Optimiser(learned, settings)
+        self._own_state = self._optimiser.buffers | heads.state_dict(prefix=_AUXILIARY)
 
     def fit(self, epochs: int | None = None) -> float:
         """Train a stand-alone network for so many more epochs, or to the end of the schedule."""
@@ -114,25 +134,28 @@ class Trainer:
     def fit_until(self, step: int) -> float:
         return self._train([None] for _ in range(self.step, min(step, self.steps)))
 
-    def train(self, paths: Sequence[Path], together: int = 1) -> float:
+    def train(self, paths: Sequence[Path | None], together: int = 1) -> float:
         """One step on each path, or each run of so many (PDNAS, Eq. 1 and 7). Returns the loss."""
         return self._train(paths[i : i + together] for i in range(0, len(paths), together))
 
     def state(self) -> Arrays:
-        momentum = {_MOMENTUM + name: buffer for name, buffer in self._momentum.items()}
-        return to_arrays(self.network.state_dict() | momentum)
+        return to_arrays(self.network.state_dict() | self._own_state)
 
     def load(self, step: int, state: Arrays) -> None:
         """Go on from `state`, which may be weights alone."""
         self.step = step
         self.network.load_state_dict(to_tensors(weights_of(state)))
-        for name, buffer in self._momentum.items():
-            buffer.copy_(torch.tensor(state.get(_MOMENTUM + name, 0.0)))
+        for name, tensor in self._own_state.items():
+            if name in state or not name.startswith(_AUXILIARY):
+                tensor.copy_(torch.tensor(state.get(name, 0.0)))
+
+    def _learned(self) -> dict[str, nn.Parameter]:
+        return dict(self.network.named_parameters())
 
     def _train(self, steps: Iterable[Sequence[Path | None]]) -> float:
         self.network.train()
         devices = [self._device] if self._device.type == "cuda" else []
-        with self.accelerator.applied(), torch.random.fork_rng(devices):
+        with self.accelerator.applied(), routed(self._taps), torch.random.fork_rng(devices):
             losses = [self._step(paths) for paths in steps]
         loss = torch.stack(losses).mean().item() if losses else 0.0
         if not math.isfinite(loss):
@@ -142,8 +165,26 @@ class Trainer:
         return loss
 
     def _step(self, paths: Sequence[Path | None]) -> Tensor:
+        for drop in self._drops:
+            drop.rate = self._settings.drop_path * self.step / self.steps
+        parts, losses = self._parts(self._batches), list[Tensor]()
+        for path in paths:
+            if path is not None:
+                assert isinstance(self.network, Supernet)
+                self.network.select(path)
+            for part in parts:
+                if losses and self._settings.graphs:  # a replay overwrites its last gradients
+                    for name, gradient in self._optimiser.take_gradients().items():
+                        self._optimiser.parameters[name].grad = gradient.clone()
+                losses.append(self._accumulate(*part, self._batches.size))
+        self._update()
+        self.step += 1
+        return torch.stack(losses).mean()
+
+    def _parts(self, batches: Batches) -> list[tuple[Tensor, Tensor]]:
+        """This rank's share of the step's batch, in micro-batches. It also seeds the dropout."""
         rank, ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-        images, labels = self._batches.get(self.step, rank, ranks)
+        images, labels = batches.get(self.step, rank, ranks)
         # The same on every rank, so that layers which are dropped at random are dropped on all.
         seed = int(stream(self._seed, "dropout", self.step).integers(2**63))
         torch.default_generator.manual_seed(seed)
@@ -151,59 +192,35 @@ class Trainer:
             torch.cuda.manual_seed(seed)
         # Even parts, but never one of a single image, which batch norm may refuse.
         parts = max(min(math.ceil(len(labels) / self.micro_batch), len(labels) // 2), 1)
-        losses: list[Tensor] = []
-        for path in paths:
-            if path is not None:
-                assert isinstance(self.network, Supernet)
-                self.network.select(path)
-            for part in zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True):
-                if losses and self._settings.graphs:  # a replay overwrites its last gradients
-                    for parameter in self._used().values():
-                        parameter.grad = parameter.grad.clone()
-                losses.append(self._accumulate(*part))
-        self._update()
-        self.step += 1
-        return torch.stack(losses).mean()
+        return list(zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True))
 
-    def _accumulate(self, images: Tensor, labels: Tensor) -> Tensor:
-        with autocast(self._device, self.precision):
+    def _accumulate(
+        self, images: Tensor, labels: Tensor, batch: int, precision: Precision | None = None
+    ) -> Tensor:
+        def loss_of(logits: Tensor) -> Tensor:
+            smoothing = self._settings.label_smoothing
+            return functional.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
+
+        with autocast(self._device, precision or self.precision):
             logits = self.network(images)
-        loss = functional.cross_entropy(
-            logits.float(), labels, label_smoothing=self._settings.label_smoothing
-        )
-        if loss.requires_grad:  # a path may have no weights at all
-            (loss * (len(labels) / self._batches.size)).backward()
+        total = loss = loss_of(logits)
+        while self._auxiliary_logits:
+            total = total + self._settings.auxiliary * loss_of(self._auxiliary_logits.pop())
+        if total.requires_grad:  # a path may have no weights at all
+            (total * (len(labels) / batch)).backward()
         return loss.detach()
 
-    def _used(self) -> dict[str, Any]:
-        return {name: p for name, p in self._parameters.items() if p.grad is not None}
+    def _tap(self, head: nn.Module, x: Any) -> Any:
+        self._auxiliary_logits.append(head(x))
+        return x
 
-    @torch.no_grad()
+    def _summed(self, gradients: list[Tensor]) -> list[Tensor]:
+        return summed_over_ranks(gradients, self.group) if self.group and gradients else gradients
+
+    def _gradients(self) -> dict[str, Tensor]:
+        """Taken off the weights, and summed over the ranks."""
+        own = self._optimiser.take_gradients()
+        return dict(zip(own, self._summed(list(own.values())), strict=True))
+
     def _update(self) -> None:
-        settings = self._settings
-        if not (used := self._used()):
-            return
-        gradients = [parameter.grad for parameter in used.values()]
-        if self.group:
-            gradients = summed_over_ranks(gradients, self.group)
-        scale = (nn.utils.get_total_norm(gradients) / settings.clip).clamp(min=1)
-        by_decay = defaultdict(list)
-        for (name, parameter), gradient in zip(used.items(), gradients, strict=True):
-            decay = settings.weight_decay * (settings.decay_vectors or parameter.ndim > 1)
-            by_decay[decay].append((parameter, gradient, self._momentum[name]))
-            parameter.grad = None
-        for decay, members in by_decay.items():
-            weights, gradients, buffers = map(list, zip(*members, strict=True))
-            sgd(
-                weights,
-                gradients,
-                buffers,
-                fused=True,
-                grad_scale=scale,
-                lr=settings.rate(self.step, self.steps),
-                momentum=settings.momentum,
-                weight_decay=decay,
-                dampening=0.0,
-                nesterov=settings.nesterov,
-                maximize=False,
-            )
+        self._optimiser.step(self._gradients(), self._settings.rate(self.step, self.steps))

@@ -56,8 +56,7 @@ def export(
 
 def _checked(result: Result, network: Network, format: str) -> bytes:
     def blank() -> torch.nn.Module:
-        space = settings.space if result.passed.space is None else result.passed.space
-        assert space is not None
+        space = result.passed.space_of(settings)
         fresh = build_supernet(space, settings.scale, result.shape, len(result.classes), 0)
         return fresh.extract(fresh.space.path(network.architecture)).eval()
 
@@ -78,6 +77,7 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
     settings = result.settings
     return {
         "architecture": network.architecture,
+        "genotype": network.genotype,
         "space": settings.space if settings.space in SPACES else None,
         "scale": settings.scale,
         "classes": result.classes,

@@ -37,6 +37,14 @@ def classifier(inputs: int, classes: int) -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
+def without_affine(module: nn.Module) -> nn.Module:
+    """Its batch norms lose their scale and shift."""
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.affine, norm.weight, norm.bias = False, None, None  # type: ignore[assignment]
+    return module
+
+
 def strides_for(image_size: Sequence[int], strides: Sequence[int]) -> list[int]:
     """A network's strides, with the first ones set to 1 until its last map is 4x4 or larger."""
     side, kept = min(image_size), []

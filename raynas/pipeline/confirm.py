@@ -12,7 +12,7 @@ from raynas.cluster.workers import Workers
 from raynas.pipeline.display import CONFIRMING, Display
 from raynas.pipeline.record import Record, read_confirmations, score_columns
 from raynas.pipeline.settings import Settings
-from raynas.searchers.finals import Finals, Role, clearly_above, winner_of
+from raynas.searchers.finals import Role, Shortlist, clearly_above, winner_of
 from raynas.space.space import Path
 from raynas.store.run import put_arrays, put_table
 
@@ -21,7 +21,12 @@ class Confirmation:
     """A round depends only on the rounds before it, so a resumed run asks for the same paths."""
 
     def __init__(
-        self, record: Record, settings: Settings, finals: Finals, workers: Workers, display: Display
+        self,
+        record: Record,
+        settings: Settings,
+        finals: Shortlist,
+        workers: Workers,
+        display: Display,
     ) -> None:
         self._record, self._space, self._settings = record, record.space, settings
         self._finals, self._workers, self._display = finals, workers, display
@@ -54,7 +59,9 @@ class Confirmation:
         earlier = [row["early_accuracy"] for row in self._results.values()]
         bar = float(np.median(earlier)) if confirm.stop_early and len(earlier) > 1 else -math.inf
         self._workers.confirm_with(
-            self._settings.training.model_copy(update={"epochs": confirm.epochs}), bar
+            self._settings.training.model_copy(update={"epochs": confirm.epochs}),
+            bar,
+            self._settings.is_one_shot,
         )
         pool.submit(path for path in paths if path not in self._recorded)
         while any(path not in self._recorded for path in paths):
@@ -70,7 +77,7 @@ class Confirmation:
         gains = [other["accuracy"] - other["early_accuracy"] for other in finished] or [0]
         return row["accuracy"] + row["stopped"] * float(np.median(gains))
 
-    def _store(self, path: Path, role: Role, trial: Any, inherited: float) -> None:
+    def _store(self, path: Path, role: Role, trial: Any, inherited: float | None) -> None:
         run = self._record.run
         weights = None if trial.stopped else put_arrays(run.folder, "networks", trial.weights)
         table = pa.table(
@@ -78,7 +85,7 @@ class Confirmation:
                 "architecture": [json.dumps(self._space.architecture(path))],
                 **score_columns(self._space, [path], [trial.score], self._record.own),
                 "role": [role],
-                "supernet_accuracy": [inherited],
+                "supernet_accuracy": pa.array([inherited], pa.float64()),
                 "early_accuracy": [trial.early],
                 "stopped": [trial.stopped],
                 "file": pa.array([weights], pa.string()),

@@ -21,10 +21,11 @@ from raynas.pipeline.inputs import (
     reload_dataset,
     stored_latency,
 )
-from raynas.pipeline.result import Result
+from raynas.pipeline.result import Result, require_supernet
 from raynas.pipeline.settings import Settings, merged, parse_settings
 from raynas.pipeline.spaces import build_supernet
-from raynas.space.space import Architecture
+from raynas.space.notation import is_notation, parse_architecture
+from raynas.space.space import Architecture, Space
 from raynas.store.run import Run
 
 RETRAINED = "retrained"  # the subfolder of a run that holds its retrainings
@@ -32,6 +33,7 @@ RETRAINED = "retrained"  # the subfolder of a run that holds its retrainings
 _FOR_A_NEW_BUDGET = ("limits", "objectives", "latency", "search", "confirm", "scoring", "cluster")
 _FOR_RETRAINING = ("training", "scale", "data", "scoring", "cluster", "seed", "checkpoint_seconds")
 _RECIPE = {"ramp": 0.03, "cutout": 0.25, "decay_vectors": False, "sampling": "uniform"}
+_RECIPE |= {"drop_path": 0.2, "auxiliary": 0.4}  # for networks that have places for them
 _TUNED = {  # for the machine that the first run had
     "cluster": {},
     "training": {"precision", "micro_batch"},
@@ -45,12 +47,13 @@ def new_budget(origin: Run, changes: Mapping[str, Any]) -> Settings:
     base = _inherited(origin, changes, _FOR_A_NEW_BUDGET, "the supernet is already trained")
     if base["architecture"]:
         raise RaynasError(f"{origin.folder.location} is a retraining, and has no supernet")
+    require_supernet(origin)
     changes = merged(changes)
     if "limits" in changes:
         base["limits"] = {}
     if others := changes["data"].keys() - {"source"}:
         raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
-    return parse_settings(base, {"origin": origin.folder.location}, changes)
+    return parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)
 
 
 def budget_inputs(origin: Run, settings: Settings, passed: Passed) -> Inputs:
@@ -66,6 +69,7 @@ def budget_inputs(origin: Run, settings: Settings, passed: Passed) -> Inputs:
 def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
     """Twice the supernet's epochs, with a ramp, cutout, and no decay of norms and biases."""
     base = _inherited(result.run, changes, _FOR_RETRAINING, "it has no part in a retraining")
+    base |= {"method": "spos", "prior": None, "darts": {}}
     if "size" in merged(changes).get("data", {}):
         base["data"]["stream"] = None
     recipe = {
@@ -98,8 +102,8 @@ def retraining_inputs(result: Result, settings: Settings, passed: Passed) -> Inp
         if list(dataset.names()) != stored["name"].to_pylist() or dataset.classes != result.classes:
             raise RaynasError(f"the images are not those that {origin.folder.location} searched")
     rebuild_supernet(origin, result.settings, passed)  # it is still the run's space
-    space = settings.space if passed.space is None else passed.space
-    assert space is not None and settings.architecture
+    space = passed.space_of(settings)
+    assert settings.architecture
     supernet = build_supernet(
         space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
     )
@@ -124,16 +128,13 @@ def retrainings(result: Result) -> list[Result]:
     return sorted(finished, key=lambda retrained: -retrained.best.accuracy)
 
 
-def read_architecture(text: str) -> Architecture:
-    """From JSON, or the name of a file of it."""
+def read_architecture(text: str, space: Space) -> Architecture:
+    """From any notation, or the name of a file of it."""
     try:
-        inline = text.lstrip().startswith("{")
-        architecture = json.loads(text if inline else Path(text).expanduser().read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        text = text if is_notation(text) else Path(text).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
         raise RaynasError(f"cannot read the architecture {text}: {error}") from None
-    if not isinstance(architecture, dict):
-        raise RaynasError('an architecture maps each choice to its option: {"layer1": "k3e3", ...}')
-    return architecture
+    return parse_architecture(text, space)
 
 
 def _inherited(

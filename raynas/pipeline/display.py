@@ -5,7 +5,14 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 
 from raynas.cluster.pool import Pool
@@ -35,14 +42,14 @@ class Display(Progress):
             redirect_stdout=False,
         )
         self.status: dict[str, Any] = {"stage": "starting"}  # for `raynas status`
-        self._bars = {work: self.add_task(work, total=None) for work in (TRAINING, SCORING)}
+        self._bars: dict[str, TaskID] = {}
         self._restarts = 0
         self._noted: set[str] = set()
 
     def reach(self, work: str, completed: int, total: int) -> None:
         if work not in self._bars:
             self._bars[work] = self.add_task(work)
-        self.update(self._bars[work], completed=completed, total=total)
+        self.update(self._bars[work], completed=completed, total=total, visible=total > 0)
 
     def worked(self, work: str, amount: int, trainers: int, pool: Pool) -> None:
         self.advance(self._bars[work], amount)

@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 
 from raynas.engine.latency import LatencyTable
+from raynas.errors import RaynasError
 from raynas.pipeline.record import front_of, read_confirmations, read_evaluations
 from raynas.pipeline.settings import Settings
 from raynas.store.run import Run
@@ -24,8 +25,13 @@ def read_front(run: Run, settings: Settings, timings: dict[str, float] | None = 
     scored = scored.append_column("file", pa.nulls(len(scored), pa.string()))
     if confirmed := read_confirmations(run):
         confirmed = confirmed.append_column("weights", pa.repeat("confirmed", len(confirmed)))
-        confirmed = confirmed.filter(confirmed["file"].is_valid()).select(scored.column_names)
-        scored = pa.concat_tables([scored, confirmed])
+        confirmed = confirmed.filter(confirmed["file"].is_valid())
+        confirmed = confirmed.drop_columns(
+            ["role", "supernet_accuracy", "early_accuracy", "stopped"]
+        )
+        scored = pa.concat_tables([scored, confirmed], promote_options="default")
+    if not scored:
+        raise RaynasError("every finalist diverged; lower training.learning_rate")
     if timings := run.manifest.timings if timings is None else timings:
         measured = [timings.get(text) for text in scored["architecture"].to_pylist()]
         scored = scored.append_column("measured_latency", pa.array(measured, pa.float64()))

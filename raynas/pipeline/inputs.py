@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from raynas.darts.mixing import Mixing
+from raynas.darts.relaxation import Relaxation
 from raynas.data.dataset import Dataset, load_dataset, reopen_dataset
 from raynas.data.sources import PASSED
 from raynas.data.splits import SPLIT_NAMES
+from raynas.engine.device import seeded_torch
 from raynas.engine.latency import LatencyTable
 from raynas.engine.objectives import Objective, arguments_of
 from raynas.errors import RaynasError
 from raynas.pipeline.imports import imported
 from raynas.pipeline.settings import Settings, objective_name
-from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.pipeline.spaces import SpaceLike, build_network, build_supernet
+from raynas.space.priors import Prior
 from raynas.store.run import Run
 from raynas.supernet.supernet import Supernet
 
@@ -29,6 +33,14 @@ class Passed:
     data: Any = None
     objectives: Iterable[Any] = field(default_factory=tuple)
 
+    def space_of(self, settings: Settings) -> SpaceLike:
+        if (space := settings.space if self.space is None else self.space) is None:
+            raise RaynasError(
+                "the run's space has no import path; pass it again, as space=... in Python or "
+                "--space file.py:function"
+            )
+        return space
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -37,6 +49,8 @@ class Inputs:
     objectives: Mapping[str, Objective]  # the user's own
     latency: LatencyTable | None
     trained: Run | None = None  # whose checkpoint a new run starts from
+    prior: Prior | None = None
+    relaxation: Relaxation | None = None  # what a differentiable search trains instead
 
 
 def separate_data(data: Any) -> tuple[Any, Any]:
@@ -49,22 +63,48 @@ def separate_data(data: Any) -> tuple[Any, Any]:
 
 
 def new_inputs(settings: Settings, passed: Passed) -> Inputs:
-    space = settings.space if passed.space is None else passed.space
-    if space is None:
-        raise RaynasError("no space was given")
+    space = passed.space_of(settings)
     objectives = own_objectives(settings, passed)
     table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
+    prior = Prior.read(settings.prior) if settings.prior else None
     dataset = load_dataset(settings.reading, settings.seed, passed.data)
     supernet = build_supernet(
         space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
     )
-    return Inputs(dataset, supernet, objectives, price(supernet, settings, table))
+    relaxation = _relax(supernet, settings, passed, prior)
+    table = price(supernet, settings, table)
+    return Inputs(dataset, supernet, objectives, table, prior=prior, relaxation=relaxation)
 
 
 def stored_inputs(run: Run, settings: Settings, passed: Passed) -> Inputs:
     supernet, objectives = rebuild_supernet(run, settings, passed), own_objectives(settings, passed)
     table = price(supernet, settings, stored_latency(run))
-    return Inputs(reload_dataset(run, settings, passed), supernet, objectives, table)
+    dataset, prior = reload_dataset(run, settings, passed), stored_prior(run, run.manifest.prior)
+    relaxation = _relax(supernet, settings, passed, prior)
+    return Inputs(dataset, supernet, objectives, table, prior=prior, relaxation=relaxation)
+
+
+def stored_prior(run: Run, name: str | None) -> Prior | None:
+    return Prior.from_bytes(run.folder.read(name), run.folder.location_of(name)) if name else None
+
+
+def _relax(
+    supernet: Supernet, settings: Settings, passed: Passed, prior: Prior | None
+) -> Relaxation | None:
+    if not settings.is_differentiable:
+        return None
+    space, darts = passed.space_of(settings), settings.darts
+    with seeded_torch(settings.seed, "relaxation"):
+        mixing = Mixing(
+            supernet.space,
+            transitions=settings.method.startswith("map-"),
+            edge_weights=darts.partial > 1,
+            prior=prior,
+            doubt=darts.doubt,
+        )
+        classes = supernet.output_shape[0]
+        network = build_network(space, settings.scale, supernet.shape, classes, relaxed=True)
+        return Relaxation(supernet, network, mixing, darts.partial)
 
 
 def price(
@@ -102,12 +142,7 @@ def own_objectives(settings: Settings, passed: Passed) -> dict[str, Objective]:
 
 def rebuild_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
     """The run's supernet, without its weights."""
-    manifest, space = run.manifest, settings.space if passed.space is None else passed.space
-    if space is None:
-        raise RaynasError(
-            f"the space of {run.folder.location} has no import path; pass it again, as space=... "
-            "in Python or --space file.py:function"
-        )
+    manifest, space = run.manifest, passed.space_of(settings)
     supernet = build_supernet(
         space, settings.scale, manifest.shape, len(manifest.classes), settings.seed
     )

@@ -28,6 +28,7 @@ from raynas.pipeline.stages import Pipeline, stage_bounds
 from raynas.pipeline.tuning import for_the_cluster, is_short_of_memory
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
+from raynas.space.probable import DOUBT, Probable
 from raynas.space.space import LATENCY, UNITS, as_paths
 from raynas.store.folder import Folder
 from raynas.store.run import Manifest, Run, put, put_arrays, put_table
@@ -48,6 +49,9 @@ class Job:
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
         self._scoring_images = settings.scoring.images(dataset, settings.seed)
+        self._drawing = feasible
+        if inputs.prior:
+            self._drawing = Probable(supernet.space, inputs.prior, settings.limits, DOUBT)
         supernet.normalize.fit(self._scoring_images[0].pixels)
         self._try_objectives()
         display.say(f"Data: {dataset.describe()}")
@@ -81,7 +85,8 @@ class Job:
         dataset, table = self._dataset, self._inputs.latency
         names = pa.array(dataset.names(), pa.string())
         splits = pa.table({"name": names, "split": pa.array(SPLIT_NAMES).take(dataset.splits)})
-        origin, step, state = self._inputs.trained, 0, to_arrays(self._supernet.state_dict())
+        origin, prior = self._inputs.trained, self._inputs.prior
+        step, state = 0, to_arrays((self._inputs.relaxation or self._supernet).state_dict())
         if origin:
             step = origin.manifest.step
             state = weights_of(origin.arrays(origin.manifest.checkpoint))
@@ -96,6 +101,7 @@ class Job:
             step=step,
             space_size=self._supernet.space.size,
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
+            prior=put(folder, "priors", "json", prior.as_bytes()) if prior else None,
         )
         return Run.create(folder, manifest)
 
@@ -106,6 +112,8 @@ class Job:
         record = Record(run, self._supernet.space, list(settings.own_objectives), self._began)
         code = serialise(self._supernet), serialise(self._inputs.objectives)
         discriminator = RemoteDiscriminator(record.space, settings.rule, record.scores)
+        if len(self._bounds) > 2:
+            discriminator.start()  # while the supernet warms up
         with self._display, closing(discriminator):
             while run.manifest.statistics is None:
                 before = _progress(run)
@@ -138,8 +146,10 @@ class Job:
         job = ScoringJob(
             *code, *self._scoring_images, settings.scoring, cluster.device, cluster.threads
         )
+        relaxation = self._inputs.relaxation
+        relaxed = ray.put((serialise(relaxation), settings.darts)) if relaxation else None
         workers = Workers(
-            Blueprint(cluster, ray.put(job), *images, settings.training, settings.seed)
+            Blueprint(cluster, ray.put(job), *images, settings.training, settings.seed, relaxed)
         )
         try:
             workers.start(
@@ -155,7 +165,7 @@ class Job:
                 record,
                 self._settings,
                 self._bounds,
-                self._feasible,
+                self._drawing,
                 workers,
                 discriminator,
                 self._display,

@@ -22,6 +22,7 @@ from raynas.pipeline.inputs import Passed, price, rebuild_supernet, reload_datas
 from raynas.pipeline.record import read_confirmations, read_evaluations
 from raynas.pipeline.settings import parse_settings
 from raynas.searchers.finals import winner_of
+from raynas.space.genotypes import Genotype
 from raynas.space.space import Architecture
 from raynas.store.run import Run
 from raynas.supernet.supernet import Supernet
@@ -30,6 +31,14 @@ from raynas.supernet.supernet import Supernet
 def statistics_prefix(architecture: Architecture) -> str:
     """What the names of one network's arrays start with, in the run's statistics file."""
     return hashlib.sha256(json.dumps(architecture, sort_keys=True).encode()).hexdigest()[:16] + "/"
+
+
+def require_supernet(run: Run) -> None:
+    if not (settings := parse_settings(run.manifest.settings)).is_one_shot:
+        raise RaynasError(
+            f"{run.folder.location} searched by {settings.method}, which trains no supernet to "
+            "score paths with; use a run of pdnas or spos"
+        )
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class Network:
     latency: float | None = None  # in milliseconds, by the table
     measured_latency: float | None = None  # of the whole network, if the table is this machine's
     objectives: dict[str, float] = field(default_factory=dict)  # the user's own
+
+    @property
+    def genotype(self) -> str | None:
+        """In DARTS's text form, if it has one."""
+        return repr(genotype) if (genotype := Genotype.of(self.architecture)) else None
 
     def module(self) -> nn.Module:
         """An independent network in evaluation mode, for float images in [0, 1]."""
@@ -78,6 +92,7 @@ class Result:
         winner: The best in the confirm stage, and so the one to retrain; without that, `best`.
         evaluations: Every path that the supernet scored, the discriminators' included.
         confirmations: Every stand-alone training.
+        decoded: Of a differentiable search, the most probable architectures and how probable.
         test_accuracy: Of `best` on the test split, or None if there is none.
         classes: The name of each of the networks' outputs.
         shape: The channels, height and width of their inputs.
@@ -91,6 +106,7 @@ class Result:
         self.settings = parse_settings(manifest.settings)
         self.classes, self.shape = manifest.classes, manifest.shape
         self.test_accuracy = manifest.test_accuracy
+        self.decoded = manifest.decoded
         self.evaluations = read_evaluations(run)
         self.front = list(map(self._network, read_front(run, self.settings).to_pylist()))
         self.confirmations = read_confirmations(run)
@@ -138,16 +154,17 @@ class Result:
 
     def scorer(self, device: str = "cpu") -> Scorer:
         """Scores any path of `supernet.space` as the search did."""
+        require_supernet(self.run)
         scoring = self.settings.scoring
         images = scoring.images(self.dataset, self.settings.seed)
         return Scorer(self.supernet, *images, scoring, torch.device(device))
 
     @cached_property
     def supernet(self) -> Supernet:
-        """With its trained weights."""
+        """With its trained weights, if the method trains any."""
         supernet = rebuild_supernet(self.run, self.settings, self.passed)
         price(supernet, self.settings, stored_latency(self.run))
-        supernet.load_state_dict(
-            to_tensors(weights_of(self.run.arrays(self.run.manifest.checkpoint)))
-        )
+        if self.settings.is_one_shot:
+            state = self.run.arrays(self.run.manifest.checkpoint)
+            supernet.load_state_dict(to_tensors(weights_of(state)))
         return supernet

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -10,11 +10,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
+    model_validator,
 )
 
 from raynas.cluster.layout import ClusterSettings
+from raynas.darts.trainer import DartsSettings
 from raynas.data.sources import KINDS, DataSettings
 from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.discriminator.shrinker import Rule, ShrinkingSettings
@@ -24,7 +25,7 @@ from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError, suggest
 from raynas.pipeline.imports import import_path
-from raynas.schema import Section, explain
+from raynas.schema import Section, validated
 from raynas.space.limits import Limits
 from raynas.space.space import COSTS, LATENCY, Architecture
 
@@ -44,7 +45,11 @@ def objective_name(objective: Any) -> str:
 
 # Each method's own defaults, which a user's settings override like any other.
 _AS_PUBLISHED = {"training": {"sampling": "uniform"}, "confirm": {"trainings": 0}}
+_PARTIAL = {"darts": {"partial": 4, "warmup": 0.3}}
 _METHODS: dict[str, dict[str, Any]] = {
+    "pc-darts": _PARTIAL,
+    "map-pc-darts": _PARTIAL,
+    "random": {"confirm": {"random": 0, "stop_early": False}},
     "spos": _AS_PUBLISHED,
     "pdnas-paper": _AS_PUBLISHED
     | {
@@ -90,8 +95,12 @@ class Settings(Section):
     """A built-in space, `module:function` or `file.py:function`."""
     scale: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments of the space's function, such as `width`."""
-    method: Literal["pdnas", "pdnas-paper", "spos"] = "pdnas"
-    """`pdnas`; `pdnas-paper` for the algorithm as published; `spos` for that without shrinking."""
+    method: Literal[
+        "pdnas", "pdnas-paper", "spos", "darts", "pc-darts", "map-darts", "map-pc-darts", "random"
+    ] = "pdnas"
+    """`pdnas`, `pdnas-paper`, `spos`, `random`; `darts` or `pc-darts`, also after `map-`."""
+    prior: str | None = None
+    """A file from `raynas priors`. MAP-DARTS starts from it, and other methods draw paths by it."""
     objectives: tuple[str, ...] = ("accuracy", "macs")
     """What the front trades `accuracy` against: `macs`, `params`, `latency`, `file.py:function`."""
     limits: Limits = Limits()
@@ -104,6 +113,7 @@ class Settings(Section):
     scoring: ScoringSettings = ScoringSettings()
     shrinking: ShrinkingSettings = ShrinkingSettings()
     discriminator: DiscriminatorSettings = DiscriminatorSettings()
+    darts: DartsSettings = DartsSettings()
     search: SearchSettings = SearchSettings()
     confirm: ConfirmSettings = ConfirmSettings()
     cluster: ClusterSettings = ClusterSettings()
@@ -134,6 +144,25 @@ class Settings(Section):
                     raise ValueError(f"the name {name!r} is taken; rename that function")
                 taken.append(name)
         return tuple(dict.fromkeys(("accuracy", *objectives)))
+
+    @model_validator(mode="after")
+    def _fit_the_method(self) -> Self:
+        if self.method in ("darts", "pc-darts") and (self.prior or self.darts.warmup == 1):
+            raise ValueError(f"{self.method} has no use for a prior; choose map-{self.method}")
+        if self.darts.warmup == 1 and not self.prior:
+            raise ValueError("darts.warmup=1 skips the search, and so needs a prior")
+        if self.darts != DartsSettings() and not self.is_differentiable:
+            raise ValueError(f"darts settings have no effect on the method {self.method}")
+        return self
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.method.endswith("darts")
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether it trains a supernet whose paths inherit their weights."""
+        return not self.is_differentiable and self.method != "random"
 
     @property
     def objective_names(self) -> list[str]:
@@ -194,7 +223,8 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
             values[section] = {**defaults, **given}
     if isinstance(values["data"], Mapping) and "source" not in values["data"]:
         raise RaynasError(f"no data was given: name {KINDS}")
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        raise RaynasError(explain(error)) from None
+    settings = validated(Settings, values)
+    if not settings.is_one_shot and not settings.confirm.trainings:
+        # Nothing is inherited, so the one path is trained, for its weights.
+        return settings.changed({"confirm": {"trainings": 1, "random": 0}})
+    return settings

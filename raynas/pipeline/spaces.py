@@ -5,15 +5,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import nn
 
+from raynas.engine.device import seeded_torch
 from raynas.errors import RaynasError, suggest
 from raynas.networks import SPACES
 from raynas.pipeline.imports import import_path, imported
 from raynas.schema import explain
-from raynas.seeds import stream
 from raynas.supernet.supernet import Supernet
 
 SpaceLike = str | nn.Module | Callable[..., nn.Module]
@@ -29,22 +28,30 @@ def space_name(space: SpaceLike) -> str | None:
 def build_supernet(
     space: SpaceLike, scale: Mapping[str, Any], shape: tuple[int, int, int], classes: int, seed: int
 ) -> Supernet:
-    function = _import(space) if isinstance(space, str) else space
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(int(stream(seed, "weights").integers(2**63)))
-        if not isinstance(function, nn.Module):
-            network = _call(function, shape, classes, scale)
-        elif scale:
-            raise RaynasError("scale needs a space that is a function, not a finished module")
-        else:
-            network = copy.deepcopy(function).cpu()
-        supernet = Supernet(network, shape)
+    with seeded_torch(seed, "weights"):
+        supernet = Supernet(build_network(space, scale, shape, classes), shape)
     if supernet.output_shape != (classes,):
         raise RaynasError(
             f"the network gives outputs of shape {supernet.output_shape} for an image, but the "
             f"data has {classes} classes"
         )
     return supernet
+
+
+def build_network(
+    space: SpaceLike,
+    scale: Mapping[str, Any],
+    shape: tuple[int, int, int],
+    classes: int,
+    relaxed: bool = False,
+) -> nn.Module:
+    function = _import(space) if isinstance(space, str) else space
+    if not isinstance(function, nn.Module):
+        offered = {"image_size": shape[1:], "relaxed": relaxed}
+        return _call(function, shape[0], classes, scale, offered)
+    if scale:
+        raise RaynasError("scale needs a space that is a function, not a finished module")
+    return copy.deepcopy(function).cpu()
 
 
 def _import(space: str) -> Callable[..., nn.Module]:
@@ -60,19 +67,20 @@ def _import(space: str) -> Callable[..., nn.Module]:
 
 def _call(
     function: Callable[..., nn.Module],
-    shape: tuple[int, int, int],
+    channels: int,
     classes: int,
     scale: Mapping[str, Any],
+    offered: Mapping[str, Any],
 ) -> nn.Module:
     parameters = dict(list(inspect.signature(function).parameters.items())[2:])
-    arguments: dict[str, Any] = {"image_size": shape[1:]} if "image_size" in parameters else {}
+    arguments = {name: value for name, value in offered.items() if name in parameters}
     for name, value in scale.items():
         if name not in parameters:
             way_out = suggest(name, parameters) if parameters else "it takes none"
             raise RaynasError(f"the space has no scale.{name}; {way_out}")
         arguments[name] = _as_declared(value, parameters[name])
     try:
-        network = function(shape[0], classes, **arguments)
+        network = function(channels, classes, **arguments)
     except RaynasError:
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""PDNAS's Algorithm 1, then its conditioned search, then the confirm stage."""
+"""PDNAS's Algorithm 1 and its search, or a differentiable search; then the confirm stage."""
 
 import time
 from collections.abc import Sequence
@@ -10,10 +10,14 @@ import numpy as np
 from raynas.cluster.failures import Regroup
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.workers import Workers
+from raynas.darts.relaxation import Relaxation
+from raynas.darts.trainer import search_steps
 from raynas.discriminator.labels import cost_bands
 from raynas.discriminator.shrinker import why_not_shrunk
+from raynas.engine.device import to_tensors
 from raynas.engine.metrics import Score
 from raynas.engine.racing import Race, racing_pays, run_race
+from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.pipeline.confirm import Confirmation
 from raynas.pipeline.display import SCORING, TRAINING, Display
@@ -22,22 +26,27 @@ from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
 from raynas.pipeline.scoring import Scoring
 from raynas.pipeline.settings import Settings
-from raynas.searchers.finals import Finals
+from raynas.searchers.finals import Finals, Shortlist
 from raynas.searchers.opinion import Opinion
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
+from raynas.space.probable import Probable
 from raynas.space.sampling import paths_in_a_step, training_paths
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import Path
-from raynas.store.run import put_arrays
+from raynas.store.run import put, put_arrays
 
 _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl-C waits for
+_DECODED = 10  # the architectures that a differentiable search lists
 
 
 def stage_bounds(settings: Settings, images: int) -> list[int]:
     """The training steps at which the warm-up and each stage of shrinking start, and the last."""
     steps, shrinking = settings.training.steps(images), settings.shrinking
+    if not settings.is_one_shot:
+        mixed = search_steps(settings.training, settings.darts, images)
+        return [0, mixed if settings.is_differentiable else 0]
     if settings.method == "spos" or settings.origin:
         return [0, steps]
     if steps <= shrinking.stages:
@@ -51,8 +60,8 @@ def stage_bounds(settings: Settings, images: int) -> list[int]:
 
 
 def paths_to_score(settings: Settings, bounds: Sequence[int], space_size: int) -> int:
-    if settings.architecture:
-        return 1
+    if settings.architecture or not settings.is_one_shot:
+        return int(settings.is_one_shot)
     labels = (len(bounds) - 2) * min(settings.shrinking.paths, space_size)
     return labels + min(settings.search.evaluations, space_size)
 
@@ -76,7 +85,7 @@ class Pipeline:
         self.step = self.run.manifest.step
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
-        self._only = settings.architecture and self.space.path(settings.architecture)
+        self._only = self.space.path(settings.architecture) if settings.architecture else None
         display.reach(TRAINING, self.step, bounds[-1])
         display.reach(SCORING, len(record), paths_to_score(settings, bounds, self.space.size))
 
@@ -89,9 +98,13 @@ class Pipeline:
                 self.label(start, shrunk)
                 shrunk = self.shrink(start)
             self.train(start, end, shrunk)
-        self.search(shrunk)
+        if self.settings.is_one_shot:
+            self.search(shrunk)
         if self.settings.confirm.trainings:
-            self.confirm()
+            self.display.status["stage"] = "confirm"
+            self.record.spend_on("confirming")
+            finals = self.finalists(inputs)
+            Confirmation(self.record, self.settings, finals, self.workers, self.display).complete()
         self.record.spend_on("finishing")
         self.display.note(self.workers.notes())
         finish(self.record, self.settings, inputs, self.workers)
@@ -142,7 +155,8 @@ class Pipeline:
             self.settings.training.sampling,
             stream(self.settings.seed, "training paths", start),
         )
-        if self._only:
+        paths: Sequence[Path | None]
+        if self._only or self.settings.is_differentiable:
             width, paths = 1, [self._only] * (end - start)
         else:
             width = paths_in_a_step(sampling, self.space)
@@ -172,13 +186,34 @@ class Pipeline:
         self.save()
         self.display.reach(SCORING, len(self.record), len(self.record))  # limits may leave fewer
 
-    def confirm(self) -> None:
-        self.display.status["stage"] = "confirm"
-        self.record.spend_on("confirming")
-        scores, seed = self.record.scores[self.step], self.settings.seed
-        opinion = Opinion(self.feasible, scores, self.discriminator.votes, seed)
-        finals = Finals(self.feasible, opinion, seed)
-        Confirmation(self.record, self.settings, finals, self.workers, self.display).complete()
+    def finalists(self, inputs: Inputs) -> Shortlist:
+        seed, count = self.settings.seed, self.settings.confirm.trainings
+        if self.settings.is_one_shot:
+            scores = self.record.scores[self.step]
+            opinion = Opinion(self.feasible, scores, self.discriminator.votes, seed)
+            return Finals(self.feasible, opinion, seed)
+        finals = Shortlist(self.space, self.settings.limits, seed)
+        if inputs.relaxation:
+            best, *others = self.decode(inputs.relaxation, max(4 * count, _DECODED))
+            finals.add([best], "supernet")
+            finals.add([finals.largest], "largest")
+            finals.add(others, "decoded")
+        else:  # more than enough, since some differ only in idle edges
+            finals.add(self.feasible.unseen(4 * count, stream(seed, "probes"), ()), "probe")
+        return finals
+
+    def decode(self, relaxation: Relaxation, count: int) -> list[Path]:
+        """MAP-DARTS, Eq. 2."""
+        state = weights_of(self.run.arrays(self.run.manifest.checkpoint))
+        relaxation.load_state_dict(to_tensors(state))
+        learned = relaxation.mixing.learned(f"learned by {self.settings.method}")
+        best = Probable(self.space, learned, self.settings.limits).best(count)
+        if not self.run.manifest.learned:
+            self.record.commit(
+                learned=put(self.run.folder, "priors", "json", learned.as_bytes()),
+                decoded=[(self.space.architecture(path), p) for path, p in best[:_DECODED]],
+            )
+        return [path for path, _ in best]
 
     def scoring(self) -> Scoring:
         progress = partial(self._progress, SCORING)

@@ -22,27 +22,29 @@ def for_the_cluster(
 ) -> Settings:
     """Ray must be connected."""
     dataset, training, scoring = inputs.dataset, settings.training, settings.scoring
-    batch = min(training.batch, int((dataset.splits == TRAIN).sum()))
+    images = int((dataset.splits == TRAIN).sum())
+    batch = min(training.batch, images // 2 if settings.is_differentiable else images)
     cluster = resolve(settings.cluster, batch, can_grow=can_grow, streamed=dataset.streamed)
     assert cluster.trainers
 
     confirm = settings.confirm
-    share = min(max(_CONFIRM_SHARE, _FEWEST_CONFIRM_STEPS / bounds[-1]), 1)
+    share = min(max(_CONFIRM_SHARE, _FEWEST_CONFIRM_STEPS / training.steps(images)), 1)
     widest = max(math.ceil(confirm.trainings / _FEWEST_ROUNDS), 1)
+    parallel = confirm.trainings if settings.method == "random" else min(cluster.trainers, widest)
     changes: dict[str, Any] = {
         "cluster": cluster.model_dump(),
         "data": {"size": dataset.shape[1:], "stream": dataset.streamed},
         "scoring.block": scoring.block or default_block(dataset.shape, cluster.device),
         "confirm.epochs": confirm.epochs or max(round(share * training.epochs), 1),
-        "confirm.parallel": confirm.parallel or min(cluster.trainers, widest),
+        "confirm.parallel": confirm.parallel or parallel,
     }
 
     space = feasible.space
     macs = space.live_macs(feasible.sample(64, stream(settings.seed, "fusion"))).mean()
-    images = scoring.calibration_images + scoring.validation_images
+    scored = scoring.calibration_images + scoring.validation_images
     for name, passes in {
         "training": 3 * bounds[-1] * batch,
-        "scoring": paths_to_score(settings, bounds, space.size) * images,
+        "scoring": paths_to_score(settings, bounds, space.size) * scored,
     }.items():
         if getattr(settings, name).fuse == "auto":
             work = passes * macs / cluster.trainers

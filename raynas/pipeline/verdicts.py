@@ -12,6 +12,8 @@ ROLES = {
     "supernet": "the supernet's pick",
     "largest": "the largest feasible path",
     "guided": "chosen by the model",
+    "decoded": "among the most probable",
+    "probe": "drawn at random",
     "random": "random, of the winner's size",
 }
 _TRUST = {
@@ -43,7 +45,9 @@ def verdicts(result: Result) -> list[str]:
             "the best random path of its size" if len(chance) > 1 else "a random path of its size"
         )
         lines.append(_against(winner, winner_of(chance), name))
-    if len(rows) > 1:
+    if len(rows) == 1:
+        lines.append("No other path was trained alone, so nothing shows how good it is.")
+    elif rows[0]["role"] == "supernet":
         lines.append(_TRUST[trust_in_supernet(rows)])
     return lines
 

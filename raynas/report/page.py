@@ -9,10 +9,12 @@ import yaml
 
 from raynas.discriminator.shrinker import why_not_shrunk
 from raynas.pipeline.derived import retrainings
+from raynas.pipeline.inputs import stored_prior
 from raynas.pipeline.result import Result
 from raynas.pipeline.verdicts import ROLES, verdicts
 from raynas.report import charts
 from raynas.report.drawings import drawn
+from raynas.report.heat_maps import heat_maps
 from raynas.searchers.finals import winner_of
 from raynas.space.limits import format_quantity
 
@@ -42,6 +44,11 @@ def write_page(result: Result) -> str:
             row | {"architecture": json.loads(row["architecture"])}
             for row in result.confirmations.to_pylist()
         ],
+        priors={
+            title: (prior.about, heat_maps(prior))
+            for title, name in {"The prior": manifest.prior, "Learned": manifest.learned}.items()
+            if (prior := stored_prior(result.run, name))
+        },
         drawn=drawn,
         why_not_shrunk=why_not_shrunk,
         hues={option: 360 * (5 * i % _COLOURS) // _COLOURS for i, option in enumerate(options)},
@@ -75,6 +82,8 @@ def _search_figures(result: Result) -> dict[str, str]:
         "search" if step == manifest.step else f"step {step:,}": accuracy[steps == step]
         for step in sorted(set(steps))
     }
+    if not settings.is_one_shot:
+        return figures | {"front": charts.front(result.front, result.confirmations, cost)}
     return figures | {
         "front": charts.front(result.front, evaluations.filter(final), cost),
         "histograms": charts.histograms(stages),
@@ -87,9 +96,12 @@ def _confirm_figures(result: Result) -> dict[str, str]:
         return {}
     rows, winner = result.confirmations.to_pylist(), winner_of(eligible)
     others = [row for row in rows if row["architecture"] != winner["architecture"]]
-    shown = [winner, *(row for row in others if row["role"] != "guided")]
+    shown = [winner, *(row for row in others if row["role"] in ("supernet", "largest", "random"))]
     names = [
         "the winner" if row is winner else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
         for row in shown
     ]
-    return {"baselines": charts.baselines(shown, names), "agreement": charts.agreement(rows, ROLES)}
+    figures = {"baselines": charts.baselines(shown, names)}
+    if result.settings.is_one_shot:
+        figures["agreement"] = charts.agreement(rows, ROLES)
+    return figures

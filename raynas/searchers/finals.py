@@ -1,6 +1,6 @@
 """Choosing the few paths that are trained stand-alone, and judging the supernet by the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -8,47 +8,71 @@ import numpy as np
 from raynas.searchers.guided import GuidedSearch
 from raynas.searchers.opinion import Opinion
 from raynas.seeds import stream
-from raynas.space.limits import Feasible
-from raynas.space.space import Path
+from raynas.space.limits import Feasible, Limits
+from raynas.space.space import Path, Space
 
-Role = Literal["supernet", "largest", "guided", "random"]
+Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random"]
 Trust = Literal["misled", "undecided", "borne out"]
 
 NOISE = 2  # standard errors within which two accuracies are not told apart
 
 
-class Finals:
+class Shortlist:
+    """Finalists that are settled beforehand, each with the reason for it."""
+
+    def __init__(self, space: Space, limits: Limits, seed: int) -> None:
+        self._feasible, self._space, self._seed = Feasible(space, limits), space, seed
+        self.largest = self._pruned(self._feasible.largest_path(stream(seed, "largest")))
+        self._roles: dict[Path, Role] = {}
+        self._asked: list[Path] = []
+
+    def add(self, paths: Iterable[Path], role: Role) -> None:
+        for path in paths:
+            self._roles.setdefault(self._pruned(path), role)
+
+    def ask(self, count: int) -> list[Path]:
+        self._asked += (paths := self._propose(count))
+        return paths
+
+    def tell(self, paths: Sequence[Path], accuracies: Sequence[float]) -> None:
+        pass
+
+    def role(self, path: Path) -> Role:
+        return self._roles.get(path, "guided")
+
+    def peers(self, winner: Path, count: int) -> list[Path]:
+        """Random paths that were not tried, the nearest to the winner's MACs among many."""
+        drawn = self._feasible.sample(64 * count, stream(self._seed, "peers"))
+        paths = self._feasible.new_among(self._space.pruned(drawn), self._asked)
+        gaps = abs(self._space.live_macs(paths) - self._space.live_macs(winner))
+        return [paths[row] for row in np.argsort(gaps, kind="stable")[:count]]
+
+    def _propose(self, count: int) -> list[Path]:
+        return list(self._roles)[len(self._asked) :][:count]
+
+    def _pruned(self, path: Path) -> Path:
+        """Unless that breaks a latency limit: writing zeros takes time too."""
+        return next(iter(self._feasible.new_among(self._space.pruned(path), ())), path)
+
+
+class Finals(Shortlist):
     """First the supernet's pick and the largest path. Then the Tune searcher's model chooses, with
     the supernet's opinion and size as inputs whose weights it learns.
     """
 
     def __init__(self, feasible: Feasible, opinion: Opinion, seed: int) -> None:
-        self._feasible, self._space, self._seed = feasible, feasible.space, seed
-        firsts = [feasible.largest_path(stream(seed, "largest")), opinion.ranking[0]]
-        self.largest, self.pick = firsts = list(map(self._pruned, firsts))
-        self._search = GuidedSearch(
-            feasible, 1, seed, self._waste, opinion, firsts[::-1], opinion.kernel
-        )
-
-    def ask(self, count: int) -> list[Path]:
-        return self._search.ask(count)
+        super().__init__(feasible.space, feasible.limits, seed)
+        self.pick = self._pruned(opinion.ranking[0])
+        self.add([self.pick], "supernet")
+        self.add([self.largest], "largest")
+        starts = [self.pick, self.largest]
+        self._search = GuidedSearch(feasible, 1, seed, self._waste, opinion, starts, opinion.kernel)
 
     def tell(self, paths: Sequence[Path], accuracies: Sequence[float]) -> None:
         self._search.tell(paths, -np.array(accuracies)[:, None])
 
-    def role(self, path: Path) -> Role:
-        return "supernet" if path == self.pick else "largest" if path == self.largest else "guided"
-
-    def peers(self, winner: Path, count: int) -> list[Path]:
-        """Random paths that were not tried, the nearest to the winner's MACs among many."""
-        drawn = self._feasible.sample(64 * count, stream(self._seed, "peers"))
-        paths = self._feasible.new_among(self._space.pruned(drawn), self._search.asked)
-        gaps = abs(self._space.live_macs(paths) - self._space.live_macs(winner))
-        return [paths[row] for row in np.argsort(gaps, kind="stable")[:count]]
-
-    def _pruned(self, path: Path) -> Path:
-        """Unless that breaks a latency limit: writing zeros takes time too."""
-        return next(iter(self._feasible.new_among(self._space.pruned(path), ())), path)
+    def _propose(self, count: int) -> list[Path]:
+        return self._search.ask(count)
 
     def _waste(self, path: Path) -> float:
         """A path with idle edges would only repeat the one without them."""
@@ -70,7 +94,8 @@ def trust_in_supernet(results: Sequence[Mapping[str, Any]]) -> Trust:
     if the pick clearly beats another.
     """
     pick = next(row for row in results if row["role"] == "supernet")
-    lower = [row for row in results if row["supernet_accuracy"] <= pick["supernet_accuracy"]]
+    rating = pick["supernet_accuracy"]  # None after a differentiable search, whose pick is its top
+    lower = [row for row in results if rating is None or row["supernet_accuracy"] <= rating]
     if clearly_above(winner_of(lower), pick):
         return "misled"
     beaten = any(row["stopped"] or clearly_above(pick, row) for row in results)

@@ -84,9 +84,14 @@ class CellGraph:
         sources, targets = map(list, zip(*self.edges, strict=True))
         return present & (fed[sources] & needed[targets]).T
 
+    def dependencies(self) -> nx.DiGraph:
+        """A node for each edge, by its index, which leads to the edges that it feeds."""
+        indices = {edge: index for index, edge in enumerate(self.edges)}
+        return nx.relabel_nodes(nx.line_graph(nx.DiGraph(self.edges)), indices)
+
     def edge_adjacency(self) -> np.ndarray:
         """[edges, edges]: 1 where the row's edge feeds the column's."""
-        return nx.to_numpy_array(nx.line_graph(nx.DiGraph(self.edges)), nodelist=self.edges)
+        return nx.to_numpy_array(self.dependencies(), nodelist=range(len(self.edges)))
 
 
 @dataclass(frozen=True)

@@ -64,13 +64,13 @@ class Feasible:
     """
 
     def __init__(self, space: Space, limits: Limits | None = None) -> None:
-        self.space = space
+        self.space, self.limits = space, limits or Limits()
         diagram = space.diagram
         self._offered = np.arange(diagram.child.shape[1]) < space.sizes[diagram.choice, None]
         cheapest, dearest = self._completions(np.min), self._completions(np.max)
         self.smallest = diagram.fixed_cost + cheapest[-1]
         self.largest = diagram.fixed_cost + dearest[-1]
-        given = (limits or Limits()).model_dump()
+        given = self.limits.model_dump()
         names = space.cost_names
         self.bounds = np.array([(given[name] or np.inf) * UNITS.get(name, 1) for name in names])
         for name, bound, low, high in zip(
@@ -162,6 +162,10 @@ class Feasible:
         ways = self._log_ways[(self.space.diagram.child[nodes], *units)]
         return np.where(self._offered[nodes] & (left >= 0).all(-1), ways, -np.inf)
 
+    def _preferences(self, nodes: np.ndarray, slack: np.ndarray, paths: np.ndarray) -> np.ndarray:
+        """The log weights by which these unfinished paths draw their next option."""
+        return self._log_weights(nodes, slack)
+
     def _attempt(self, count: int, rng: np.random.Generator) -> np.ndarray:
         diagram = self.space.diagram
         paths = np.full((count, len(self.space.choices)), UNREACHED)
@@ -169,7 +173,7 @@ class Feasible:
         alive = np.ones(count, bool)
         while len(rows := np.flatnonzero(alive & (nodes != END))):
             at = nodes[rows]
-            weights = self._log_weights(at, slack[rows])
+            weights = self._preferences(at, slack[rows], paths[rows])
             alive[rows] = np.isfinite(weights).any(1)
             weights = np.exp(weights - np.nan_to_num(weights.max(1, keepdims=True))).cumsum(1)
             options = (weights > rng.random((len(rows), 1)) * weights[:, -1:]).argmax(1)

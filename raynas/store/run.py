@@ -35,6 +35,9 @@ class Manifest(BaseModel):
     losses: list[FileName] = []
     confirmations: list[FileName] = []
     largest: str | None = None  # the architecture of the largest feasible path, among them
+    prior: FileName | None = None
+    learned: FileName | None = None  # by a differentiable search, in a prior's format
+    decoded: list[tuple[dict[str, str], float]] = []  # from that, with their probabilities
     space_size: int | None = None
     seconds: dict[str, float] = {}  # by the kind of work
     latency: FileName | None = None  # the table
@@ -55,7 +58,13 @@ class Run:
                 f"{folder.location} holds another run; choose a new folder, or continue that "
                 "run with `raynas resume`"
             )
-        uncommitted = {"leases", "splits", "checkpoints", "latency"}  # of a start cut short
+        uncommitted = {
+            "leases",
+            "splits",
+            "checkpoints",
+            "latency",
+            "priors",
+        }  # of a start cut short
         if [name for name in set(folder.list()) - uncommitted if not name.startswith(".")]:
             raise RaynasError(f"{folder.location} is not empty; choose a new folder for the run")
 

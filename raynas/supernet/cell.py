@@ -82,11 +82,11 @@ class FixedCell(nn.Module):
     """A cell of a stand-alone network: one module on each edge, all of which run."""
 
     def __init__(
-        self, edges: Mapping[Edge, nn.Module], outputs: Sequence[int], stride: int
+        self, edges: Sequence[tuple[Edge, nn.Module]], outputs: Sequence[int], stride: int
     ) -> None:
         super().__init__()
-        self.wiring = list(edges)
-        self.edges = nn.ModuleList(edges.values())
+        self.wiring = [edge for edge, _ in edges]
+        self.edges = nn.ModuleList(module for _, module in edges)
         self.outputs = outputs
         self.zero = Zero(stride)
 

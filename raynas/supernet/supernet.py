@@ -99,7 +99,7 @@ class Supernet(nn.Module):
                 edges = zip(
                     module.graph.edges, module.edges, self._cells[module].choices, strict=True
                 )
-                kept = {edge: fixed(m) for edge, m, choice in edges if path[choice] != UNREACHED}
+                kept = [(edge, fixed(m)) for edge, m, choice in edges if path[choice] != UNREACHED]
                 copies[id(module)] = FixedCell(kept, module.graph.outputs, module.zero.stride)
             else:
                 for child in module.children():

@@ -22,6 +22,7 @@ from raynas.tune.config_space import Config, ConfigSpace
 from raynas.tune.goals import Names, objectives_of, parse_goals
 from raynas.tune.limits import ConfigLimits
 from raynas.tune.placeholders import hidden_objects
+from raynas.tune.prior_opinion import PriorOpinion
 
 STATE_FORMAT = 1
 _PATIENCE = 3  # trials that end without a metric, before any has had it
@@ -44,6 +45,7 @@ class PDNASSearch(Searcher):
         evaluated_rewards: Their results, if they are past trials that need not run again.
         warm_start: A finished raynas run, or its folder. Its discriminator and supernet scores
             guide the first metric for as long as they prove right. It also provides `space`.
+        prior: A file from `raynas priors` for the raynas `space`, which guides it likewise.
         seed: Makes a sequential study repeatable.
     """
 
@@ -58,6 +60,7 @@ class PDNASSearch(Searcher):
         points_to_evaluate: Sequence[Config] | None = None,
         evaluated_rewards: Sequence[Any] | None = None,
         warm_start: Any = None,
+        prior: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
         # Tune ends a whole experiment if one result lacks `self.metric`, so that stays None.
@@ -68,6 +71,10 @@ class PDNASSearch(Searcher):
         self._opinion = None if warm_start is None else _opinion_of(warm_start)
         self._own_space = dict(space) if isinstance(space, Mapping) else None
         self._network = self._network_of(None if isinstance(space, Mapping) else space)
+        if prior is not None:
+            if self._opinion or not self._network:
+                raise RaynasError("prior= needs a raynas space as space=, and no warm_start")
+            self._opinion = PriorOpinion(self._network, prior)
         self._limits = ConfigLimits(limits or {}, cost, has_table=self._network is not None)
         self._points = list(points_to_evaluate or ())
         self._past: list[tuple[Config, Any]] = []

@@ -20,7 +20,7 @@ from raynas.engine.scorer import Scorer, default_block
 from raynas.engine.trainer import Trainer
 from raynas.errors import RaynasError
 from raynas.pipeline.inputs import Passed, new_inputs, separate_data
-from raynas.pipeline.result import Result
+from raynas.pipeline.result import Result, require_supernet
 from raynas.pipeline.settings import Settings, parse_settings
 from raynas.pipeline.spaces import SpaceLike
 from raynas.store.run import array_bytes
@@ -35,6 +35,7 @@ def score_paths(run: api.Location | Result) -> Any:
     is for the searcher. Pass `reuse_actors=True` to `TuneConfig`, or each trial starts a process.
     """
     result = run if isinstance(run, Result) else api.load(run)
+    require_supernet(result.run)
     settings = result.settings
     images = settings.scoring.images(result.dataset, settings.seed)
     return _bound(ScorePath, result.supernet, settings, images)

@@ -1,0 +1,1 @@
+"""Differentiable search: DARTS, PC-DARTS and MAP-DARTS."""

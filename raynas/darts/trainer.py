@@ -1,0 +1,144 @@
+"""DARTS's bilevel training: a step of the architecture before each step of the weights."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from raynas.darts.relaxation import Relaxation
+from raynas.data.images import Images
+from raynas.engine.batches import Batches
+from raynas.engine.device import Precision
+from raynas.engine.optimiser import Optimiser, OptimiserSettings
+from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.schema import Section
+from raynas.seeds import stream
+from raynas.space.space import Path
+
+_RADIUS = 0.01  # of the central difference
+_TRAVEL = 3.0  # how far the default rate lets a logit move in a whole search
+
+
+class DartsSettings(Section):
+    order: int = Field(default=1, ge=1, le=2)
+    """2 looks one step of the weights ahead, and takes about four times as long."""
+    partial: PositiveInt = 1
+    """K of PC-DARTS: 1 / K of the channels are mixed, and edges have weights. 4 for `pc-`."""
+    warmup: float = Field(default=0, ge=0, le=1)
+    """The share of the steps that leave the architecture alone. 0.3 for `pc-`; 1 skips them all."""
+    learning_rate: PositiveFloat | None = None
+    """Adam's, for the architecture. Default: 3 divided by the number of its steps."""
+    weight_decay: NonNegativeFloat = 1e-3
+    """Of the architecture's logits."""
+    prior_weight: NonNegativeFloat = 0.1
+    """MAP-DARTS: the weight in the loss of the transitions' distance from the prior."""
+    doubt: float = Field(default=0.3, ge=0, le=1)
+    """MAP-DARTS: the share of the prior that is spread evenly, so that no option is ruled out."""
+
+
+def search_steps(training: TrainingSettings, darts: DartsSettings, images: int) -> int:
+    """An epoch is a pass over the half of the images that trains the weights."""
+    return training.steps(images - images // 2) if darts.warmup < 1 else 0
+
+
+class DartsTrainer(Trainer):
+    """Half of the images train the weights, and half the architecture.
+
+    Ranks sum the gradient of the mixing weights and then do the same arithmetic, so their
+    architecture parameters stay equal.
+    """
+
+    network: Relaxation
+    _replayable = False
+
+    def __init__(
+        self,
+        network: Relaxation,
+        images: Images,
+        settings: TrainingSettings,
+        darts: DartsSettings,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        order = stream(seed, "halves").permutation(len(images))
+        order = order[images.labels[order].argsort(kind="stable")]
+        super().__init__(network, images[order[::2]], settings, seed, device)
+        self._held_out = Batches(images[order[1::2]], settings.batch, settings, seed + 1, device)
+        self._darts, self._warmup = darts, int(darts.warmup * self.steps)
+        self._rate = darts.learning_rate or _TRAVEL / max(self.steps - self._warmup, 1)
+        self._architecture = Optimiser(
+            dict(network.mixing.named_parameters("mixing")),
+            OptimiserSettings(
+                optimiser="adam", momentum=0.5, weight_decay=darts.weight_decay, clip=None
+            ),
+        )
+        self._own_state |= self._architecture.buffers
+
+    def architecture_gradient(self) -> Tensor:
+        """Of the held-out loss by `network.weights`, summed over the ranks."""
+        if self._darts.order == 1:
+            return self._mixing_gradient(self._held_out)
+        weights, buffers = self._optimiser.parameters, self._optimiser.buffers
+        before = {name: x.detach().clone() for name, x in (weights | buffers).items()}
+        self._backward(self._batches)
+        self._update()  # the virtual step
+        for name, buffer in buffers.items():
+            buffer.copy_(before[name])
+        self._backward(self._held_out, mixing=True)
+        direct, ahead = self._take_mixing_gradient(), self._gradients()
+        radius = _RADIUS / nn.utils.get_total_norm(ahead.values()).clamp(min=1e-12)
+
+        def moved(distance: Tensor | float) -> None:
+            with torch.no_grad():
+                for name, weight in weights.items():
+                    weight.copy_(before[name] + distance * ahead.get(name, 0))
+
+        sides = []
+        for distance in (radius, -radius):
+            moved(distance)
+            sides.append(self._mixing_gradient(self._batches, "fp32"))  # bf16 would hide the move
+        moved(0)
+        rate = self._settings.rate(self.step, self.steps)
+        return direct - rate * (sides[0] - sides[1]) / (2 * radius)
+
+    def _learned(self) -> dict[str, nn.Parameter]:
+        return dict(self.network.network.named_parameters("network"))
+
+    def _step(self, paths: Sequence[Path | None]) -> Tensor:
+        mixing = self.network.mixing
+        if self.step >= self._warmup:
+            self.network.weights = (weights := mixing()).detach()
+            loss = (weights * self.architecture_gradient()).sum()
+            if mixing.beta is not None:
+                loss = loss + self._darts.prior_weight * mixing.distance()
+            loss.backward()
+            self._architecture.step(self._architecture.take_gradients(), self._rate)
+        with torch.no_grad():
+            self.network.weights = mixing()
+        return super()._step(paths)
+
+    def _mixing_gradient(self, batches: Batches, precision: Precision | None = None) -> Tensor:
+        """The weights' own gradients, a third of the work, are not computed."""
+        learning = [p for p in self._optimiser.parameters.values() if p.requires_grad]
+        for weight in learning:
+            weight.requires_grad = False
+        try:
+            self._backward(batches, precision, mixing=True)
+        finally:
+            for weight in learning:
+                weight.requires_grad = True
+        return self._take_mixing_gradient()
+
+    def _backward(
+        self, batches: Batches, precision: Precision | None = None, mixing: bool = False
+    ) -> None:
+        self.network.weights.requires_grad_(mixing)
+        for images, labels in self._parts(batches):
+            self._accumulate(images, labels, batches.size, precision)
+
+    def _take_mixing_gradient(self) -> Tensor:
+        weights = self.network.weights
+        gradient = torch.zeros_like(weights) if weights.grad is None else weights.grad
+        weights.grad = None
+        return self._summed([gradient])[0]
