@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raynas import tune as tune
+    from raynas import zoo as zoo
     from raynas.api import load as load
     from raynas.api import resume as resume
     from raynas.api import retrain as retrain
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from raynas.api import write_report as write_report
     from raynas.cluster.start import connect as connect
     from raynas.errors import RaynasError as RaynasError
+    from raynas.evaluation import evaluate as evaluate
     from raynas.exports.loading import load_network as load_network
     from raynas.exports.writing import export as export
     from raynas.priors import make_prior as make_prior
@@ -29,6 +31,7 @@ _HOMES = {
     "Supernet": "supernet.supernet",
     "Zero": "supernet.cell",
     "connect": "cluster.start",
+    "evaluate": "evaluation",
     "export": "exports.writing",
     "load": "api",
     "load_network": "exports.loading",
@@ -43,8 +46,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "tune":
-        return import_module("raynas.tune")
+    if name in ("tune", "zoo"):
+        return import_module(f"raynas.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'raynas' has no attribute {name!r}")
     return getattr(import_module(f"raynas.{_HOMES[name]}"), name)

@@ -14,10 +14,12 @@ from raynas.pipeline.result import Result
 from raynas.pipeline.settings import Settings, merged, parse_settings
 from raynas.pipeline.spaces import SpaceLike, space_name
 from raynas.report.page import write_page
+from raynas.report.study_page import write_study_page
 from raynas.space.space import Architecture
 from raynas.store.folder import Folder
 from raynas.store.lease import Lease
 from raynas.store.run import Run
+from raynas.study.ledger import Ledger, is_study
 
 Location = str | os.PathLike[str]
 
@@ -195,7 +197,9 @@ def load(run: Location | Result, space: SpaceLike | None = None, *, data: Any = 
 
 
 def write_report(run: Location | Result) -> str:
-    """Write a finished run's `report.html` anew. Returns where."""
+    """Write a finished run's or a study's `report.html` anew. Returns where."""
+    if not isinstance(run, Result) and is_study(folder := Folder(run)):
+        return write_study_page(Ledger(folder))
     return write_page(load(run))
 
 

@@ -23,6 +23,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_LAYOUTS = (
+    "tongji, polyu2, polyu-ms, polyu-3d, halves, or a pattern such as "
+    "{identity}_{session}_{sample}.bmp. A CSV manifest needs none."
+)
+
 RunFolder = Annotated[str, Argument(help="The run's folder.")]
 Address = Annotated[
     str | None, Option(help="A Ray cluster, or 'auto'. Default: a private Ray on this machine.")
@@ -49,6 +54,7 @@ def search(
         str | None,
         Option(help="Class folders, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
     ] = None,
+    layout: Annotated[str | None, Option(help=f"For a biometric database: {_LAYOUTS}")] = None,
     space: SpaceName = None,
     origin: Annotated[
         str | None, Option("--from", help="A finished run, whose supernet is searched again.")
@@ -60,7 +66,7 @@ def search(
         list[str] | None,
         Option(
             help="Beside accuracy: macs (the default), params, latency, file.py:function, or "
-            "'accuracy' alone. Repeatable."
+            "'accuracy' alone. With --layout, arr or eer replaces accuracy. Repeatable."
         ),
     ] = None,
     method: Annotated[
@@ -92,6 +98,7 @@ def search(
 
         options = {
             "data": data,
+            "data.layout": layout,
             "space": space,
             "limits": _pairs("--limit", limit) or None,
             "objectives": ",".join(objective) if objective else None,
@@ -121,9 +128,19 @@ def resume(
         Option("--set", help="A cluster setting, such as cluster.threads=4. Repeatable."),
     ] = None,
 ) -> None:
-    """Finish an interrupted run, and print the front."""
+    """Finish an interrupted run or study, and print its result."""
     with _resumable(run):
         from raynas import api
+        from raynas.store.folder import Folder
+        from raynas.study.ledger import is_study
+
+        if is_study(Folder(run)):
+            from raynas.evaluation import resume_study
+
+            if space or data or assignments:
+                raise RaynasError("a study resumes as it was; to change it, run `raynas evaluate`")
+            _show_study(resume_study(run, address), run)
+            return
 
         cluster = {}
         for name, value in _pairs("--set", assignments).items():
@@ -241,6 +258,66 @@ def priors(
 
 
 @app.command()
+def evaluate(
+    *,
+    data: Annotated[list[str], Option(help="A database's folder or CSV manifest. Repeatable.")],
+    model: Annotated[
+        list[str],
+        Option(
+            help="compcode, ordinal, rloc, lldp, palmnet; a network that `raynas zoo` lists, also "
+            "as NAME=weights.safetensors; or a search's folder. Repeatable."
+        ),
+    ],
+    out: Annotated[str, Option(help="The study's folder. Rows that it holds are kept.")],
+    layout: Annotated[
+        list[str] | None, Option(help=f"{_LAYOUTS} Once, or once for each --data.")
+    ] = None,
+    protocol: Annotated[
+        list[str] | None, Option(help="separate (the default) or mixed. Repeatable.")
+    ] = None,
+    recipe: Annotated[str, Option(help="How networks are trained: default or paper.")] = "default",
+    pretrained: Annotated[bool, Option(help="Use the model hub's weights, where any.")] = True,
+    epochs: Annotated[int | None, Option(help="Of each network. Default: 40.")] = None,
+    seed: Annotated[int, Option(help="Decides the initial weights and the batches.")] = 0,
+    address: Address = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", help="Such as size=64 or templates=10. Repeatable.")
+    ] = None,
+) -> None:
+    """Compare models on two-session databases, by identification rate and EER."""
+    with _resumable(out):
+        from raynas import evaluation
+        from raynas.pipeline.settings import as_arguments
+        from raynas.study.settings import SETTABLE
+
+        settings = as_arguments(
+            {"recipe": recipe, "pretrained": pretrained, "seed": seed},
+            {} if epochs is None else {"training.epochs": epochs},
+            _pairs("--set", assignments),
+            known=SETTABLE,
+        )
+        settings = {f"data.{k}": v for k, v in settings.pop("data", {}).items()} | settings
+        protocols = protocol or "separate"
+        results = evaluation.evaluate(
+            data, model, out=out, layout=layout, protocols=protocols, address=address, **settings
+        )
+    _show_study(results, out)
+
+
+@app.command()
+def zoo() -> None:
+    """List the published networks that `raynas evaluate` can train."""
+    from raynas.zoo import MODELS
+
+    for name, model in MODELS.items():
+        notes = [
+            model.hub and "pretrained",
+            model.approximate and f"approximate: {model.approximate}",
+        ]
+        print(f"{name:<20} {'; '.join(filter(None, notes))}".rstrip())
+
+
+@app.command()
 def latency(
     *,
     out: Annotated[Path | None, Option(help="A new .json file for the table.")] = None,
@@ -302,10 +379,26 @@ def _resumable(run: str | None, advice: str = "") -> Iterator[None]:
 
         if run:
             folder, advice = Folder(run), "No run was written."
-            if folder.list("manifests"):
+            if folder.list("manifests") or folder.list("requests"):
                 advice = f"Continue with: raynas resume {shlex.quote(folder.location)}"
         print(f"Interrupted. {advice}", file=sys.stderr)
         raise typer.Exit(130) from None
+
+
+def _show_study(results: Any, out: str) -> None:
+    from rich.table import Table
+
+    from raynas.pipeline.display import plain_console
+    from raynas.store.folder import Folder
+    from raynas.study.tables import tables
+
+    for table in tables(results):
+        if not table.name.startswith("tar"):
+            shown = Table(*table.cells[0], box=None)
+            for row in table.cells[1:]:
+                shown.add_row(*row)
+            plain_console().print(f"\n{table.title}", shown)
+    print(f"The report: {Folder(out).location_of('report.html')}")
 
 
 def _show_likeliest(architectures: list[tuple[dict[str, str], float]]) -> None:
@@ -324,7 +417,7 @@ def _show(result: "Result") -> None:
     if result.decoded:
         _show_likeliest(result.decoded)
     console.print("\nOn the validation images:")
-    console.print(front_table(result.front))
+    console.print(front_table(result.front, result.settings.scoring.title))
     for line in verdicts(result):
         print(line)
     if result.winner.genotype:

@@ -1,10 +1,11 @@
 """What every layer's settings class has in common."""
 
+import os
 import reprlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from raynas.errors import RaynasError, suggest
 
@@ -13,6 +14,11 @@ class Section(BaseModel):
     """A group of typed settings that refuses names it does not know."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _paths_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @model_validator(mode="before")
     @classmethod
@@ -41,13 +47,13 @@ def explain(error: ValidationError, prefix: str = "") -> str:
     problem = error.errors()[0]
     name = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "value_error":
-        return f"{name or 'settings'}: {problem['ctx']['error']}"
+        return f"{name.rstrip('.') or 'settings'}: {problem['ctx']['error']}"
     message = "should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
     return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"
 
 
-def validated(section: type[S], values: Mapping[str, Any]) -> S:
+def validated(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise RaynasError(explain(error)) from None
+        raise RaynasError(explain(error, prefix)) from None

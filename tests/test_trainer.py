@@ -10,6 +10,7 @@ from raynas.data.splits import TEST, TRAIN
 from raynas.engine.augmentation import Augmentation
 from raynas.engine.batches import Batches
 from raynas.engine.device import as_input
+from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 
 CPU = torch.device("cpu")
@@ -99,3 +100,17 @@ def test_augmentation_shifts_and_flips_only_when_asked(flip):
     shifted = {(0, 0, 1, 2), (0, 1, 2, 3), (1, 2, 3, 3)}
     mirrored = {row[::-1] for row in shifted} if flip else set()
     assert set(map(tuple, (images * 255).round().flatten(1).tolist())) == shifted | mirrored
+
+
+def test_adam_is_torch_s():
+    own, other = (torch.nn.Parameter(torch.ones(3, 2)) for _ in range(2))
+    settings = OptimiserSettings(optimiser="adam", weight_decay=0.1, clip=None)
+    optimiser, reference = (
+        Optimiser({"w": own}, settings),
+        torch.optim.Adam([other], 0.01, weight_decay=0.1),
+    )
+    for gradient in torch.randn(5, 3, 2):
+        optimiser.step({"w": gradient.clone()}, 0.01)
+        other.grad = gradient
+        reference.step()
+    np.testing.assert_allclose(own.detach(), other.detach(), rtol=1e-6)

@@ -19,7 +19,7 @@ from raynas.engine.alone import Trial, calibrate, predict, train_alone
 from raynas.engine.device import Arrays, dedicate_process, to_arrays, to_tensors
 from raynas.engine.exchange import Meeting, host_meeting, join_group
 from raynas.engine.memory import images_that_fit
-from raynas.engine.metrics import Score, classification
+from raynas.engine.metrics import Score, across_sessions, classification
 from raynas.engine.objectives import own_values
 from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings
@@ -94,14 +94,13 @@ class EvaluationActor:
         job, space = self._job, self._supernet.space
         network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
         images = ray.get(trials.training), job.calibration, ray.get(trials.validation)
-        assert job.settings.block
         trial, logits = train_alone(
             network,
             images,
             trials.settings,
             trials.bar,
             trials.seed,
-            job.settings.block,
+            job.settings,
             self._device,
         )
         if not trial.stopped:
@@ -172,15 +171,21 @@ class SupernetActor(EvaluationActor):
         network = self._supernet.extract(path)
         return to_arrays(calibrate(network, self._job.calibration, self._device))
 
-    def test(self, path: Path, weights: Arrays | None, images: Images) -> Score:
-        """The score on other images of that network, or of one with its own weights."""
+    def test(self, path: Path, weights: Arrays | None, images: Images, templates: Images) -> float:
+        """The accuracy on other images of that network, or of one with its own weights."""
         network = self._supernet.extract(path)
         if weights:
             network.load_state_dict(to_tensors(weights))
         else:
             calibrate(network, self._job.calibration, self._device)
-        logits = predict(network, images, self._block, self._device)
-        return classification(logits, torch.tensor(images.labels))
+        scoring = self._job.settings
+        outputs = predict(network, images, self._block, self._device, scoring.matches)
+        if not scoring.matches:
+            return classification(outputs, torch.tensor(images.labels)).accuracy
+        enrolled = predict(network, templates, self._block, self._device, embeddings=True)
+        return across_sessions(
+            scoring.metric, (outputs, images.labels), (enrolled, templates.labels)
+        )
 
 
 class DiscriminatorActor:

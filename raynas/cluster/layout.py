@@ -109,5 +109,13 @@ def resolve(
     return settings.model_copy(update={"trainers": trainers})
 
 
+def for_tasks(settings: ClusterSettings, tasks: int, *, can_grow: bool) -> ClusterSettings:
+    """For independent tasks, which each take a GPU, or share the cores evenly."""
+    fitting = resolve(settings.model_copy(update={"trainers": 1}), 2, can_grow=can_grow)
+    assert fitting.threads
+    share = max(min(fitting.threads * fitting.capacity() // tasks, fitting.threads), 1)
+    return fitting.model_copy(update={"threads": settings.threads or share})
+
+
 def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -17,6 +17,8 @@ from raynas.errors import RaynasError
 from raynas.seeds import stream
 
 DEFAULT_LONGEST_SIDE = 64
+_REGION_SIDE = 128  # of a biometric database's images, at most
+_WHOLE_HAND = (284, 384)  # PolyU II's photographs
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,25 @@ class Dataset:
         digest.update(np.stack([self.images.labels, self.splits]).astype("<i8").data)
         return digest.hexdigest()
 
-    def describe(self) -> str:
+    def describe(self, sessions: bool = False) -> str:
         counts = np.bincount(self.splits, minlength=DUPLICATE + 1)
         text = (
             f"{counts[TRAIN]:,} training, {counts[VALIDATION]:,} validation and {counts[TEST]:,} "
             f"test images of {'x'.join(map(str, self.shape))} in {len(self.classes):,} classes"
         ) + ", streamed" * self.streamed
-        left_out = {"duplicates": counts[DUPLICATE], "files that are not images": self.ignored}
+        if sessions:
+            text = (
+                f"{len(self.classes):,} identities, with {counts[TRAIN]:,} images in the first "
+                f"session and {counts[TEST]:,} later"
+            )
+        left_out = {"duplicates": counts[DUPLICATE], "other files": self.ignored}
         return text + "".join(f"; {what} left out: {n:,}" for what, n in left_out.items() if n)
 
 
 def load_dataset(settings: DataSettings, seed: int, passed: Any = None) -> Dataset:
     """Every image is decoded once, streamed ones too: to find the unreadable and the duplicates."""
-    listing = list_images(settings, passed)
+    listing = _listed(settings, passed)
     classes, labels = listing.classes, listing.labels
-    if len(classes) < 2:
-        raise RaynasError(
-            f"a search needs at least 2 classes; {settings.source} has {len(classes)}"
-        )
     given = np.full(len(labels), TRAIN) if listing.splits is None else listing.splits
     if settings.val_is_test:
         if TEST in given or VALIDATION not in given:
@@ -77,11 +80,49 @@ def load_dataset(settings: DataSettings, seed: int, passed: Any = None) -> Datas
         raise RaynasError(f"class '{classes[untrained[0]]}' has held-out images but none in train")
     pixels, digests = _survey(_lazily(listing, settings), settings.stream)
     fractions = {VALIDATION: settings.validation, TEST: settings.test}
-    splits = assign_splits(digests, labels, given, fractions, stream(seed, "splits"))
+    mates = 2 if settings.layout else 0  # validation images are matched with each other
+    splits = assign_splits(digests, labels, given, fractions, stream(seed, "splits"), mates)
+    if settings.layout:
+        _check_sessions_apart(listing, digests)
+        if (np.bincount(labels[splits == VALIDATION]) >= mates).sum() < 2:
+            raise RaynasError(
+                "a search validates within the first session, and so needs identities with three "
+                f"or more images in it; {settings.source} has under two"
+            )
     dataset = Dataset(Images(pixels, labels), classes, listing.reader, splits, listing.ignored)
     if (splits == TRAIN).sum() < 2 or VALIDATION not in splits:
         raise RaynasError(f"{settings.source} has too few distinct images: {dataset.describe()}")
     return dataset
+
+
+def load_database(settings: DataSettings) -> Dataset:
+    """With all of its images, in memory: the first session as TRAIN, and the others as TEST."""
+    listing = _listed(settings)
+    size = settings.size or _default_size(listing, _REGION_SIDE)
+    pixels, digests = _survey(_lazily(listing, settings.model_copy(update={"size": size})), False)
+    _check_sessions_apart(listing, digests)
+    assert listing.splits is not None
+    images = Images(pixels, listing.labels)
+    return Dataset(images, listing.classes, listing.reader, listing.splits, listing.ignored)
+
+
+def _listed(settings: DataSettings, passed: Any = None) -> Listing:
+    listing = list_images(settings, passed)
+    if (count := len(listing.classes)) < 2:
+        raise RaynasError(f"there must be at least 2 classes; {settings.source} has {count}")
+    if settings.layout == "polyu2" and _default_size(listing, 2048) == _WHOLE_HAND:
+        raise RaynasError(
+            f"{settings.source} holds whole hands of 384x284; cut out the palms' regions first"
+        )
+    return listing
+
+
+def _check_sessions_apart(listing: Listing, digests: np.ndarray) -> None:
+    first, later = (np.flatnonzero(listing.splits == split) for split in (TRAIN, TEST))
+    _, here, there = np.intersect1d(digests[first], digests[later], return_indices=True)
+    if len(here):
+        one, other = map(listing.reader.name, (first[here[0]], later[there[0]]))
+        raise RaynasError(f"{one} and {other} are the same image in both sessions; remove one")
 
 
 def reopen_dataset(
@@ -101,13 +142,13 @@ def _lazily(listing: Listing, settings: DataSettings) -> Streamed:
     return Streamed(listing.reader, np.arange(len(listing.labels)), size, settings.centre)
 
 
-def _default_size(listing: Listing) -> Size:
+def _default_size(listing: Listing, longest: int = DEFAULT_LONGEST_SIDE) -> Size:
     reader = listing.reader
     rows = np.unique(np.linspace(0, len(listing.labels) - 1, 33).astype(int))
     items = zip(reader.take(rows), map(reader.name, rows), strict=True)
     size = np.median([decode(*entry).shape[:2] for entry in items], axis=0)
     if not listing.sized:
-        size *= min(1, DEFAULT_LONGEST_SIDE / size.max())
+        size *= min(1, longest / size.max())
     return max(round(size[0]), 1), max(round(size[1]), 1)
 
 

@@ -43,13 +43,13 @@ class Files(Reader):
 def list_folder(root: Path) -> Listing:
     names, classes, splits, ignored = [], [], [], 0
     for part, split in _parts(root).items():
-        if loose := [name for name in sorted(os.listdir(part)) if _is_image(name)]:
+        if loose := [name for name in sorted(os.listdir(part)) if is_image(name)]:
             raise RaynasError(
                 f"{part / loose[0]} has no class; put each image in its class's folder"
             )
         for folder in _subfolders(part):
             inside = list(files_within(folder, root))
-            images = [os.fsencode(name) for name in inside if _is_image(os.path.basename(name))]
+            images = [os.fsencode(name) for name in inside if is_image(os.path.basename(name))]
             if not images and split == TRAIN:
                 raise RaynasError(f"the class folder {folder} holds no images")
             if images:
@@ -90,7 +90,7 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not _is_hidden(name)
 
 

@@ -89,3 +89,9 @@ class Images:
         by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
         rows = by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]
         return Images(np.asarray(self.pixels[rows]), self.labels[rows])
+
+    def sample_classes(self, count: int, rng: np.random.Generator) -> "Images":
+        """Likewise, but all images of some classes, so that each has its mates."""
+        places = rng.permutation(self.labels.max() + 1)[self.labels]
+        rows = np.argsort(places, kind="stable")[: max(count, np.bincount(places).max() + 2)]
+        return Images(np.asarray(self.pixels[rows]), self.labels[rows])

@@ -7,8 +7,10 @@ from pydantic import Field, field_validator, model_validator
 
 from raynas.data.folders import files_within, list_folder
 from raynas.data.listing import Listing
+from raynas.data.manifests import SUFFIXES
 from raynas.data.objects import list_arrays, list_torch
 from raynas.data.public import DIGITS, TORCHVISION, list_digits, list_torchvision
+from raynas.data.sessions import HALVES, MANIFEST, checked_layout, in_halves, list_database
 from raynas.data.shards import list_shards
 from raynas.errors import RaynasError
 from raynas.schema import Section
@@ -22,6 +24,8 @@ Side = Annotated[int, Field(ge=1, le=2048)]
 class DataSettings(Section):
     source: str = Field(min_length=1)
     """Class folders, Parquet, `digits`, `cifar10`, `cifar100` or `fashion-mnist`."""
+    layout: str | None = None
+    """Of a palm database: `tongji`, `polyu2`, `polyu-ms`, `polyu-3d`, `halves` or a pattern."""
     size: tuple[Side, Side] | None = None
     """Height and width, or one number for both. Default: the median image's, at most 64 long."""
     centre: float | None = Field(default=None, gt=0, le=1)
@@ -47,6 +51,18 @@ class DataSettings(Section):
         named = source in TORCHVISION and not Path(source).exists()
         return source if named or source in (DIGITS, PASSED) else _absolute(source)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _csv_is_a_manifest(cls, values: Any) -> Any:
+        if isinstance(values, dict) and str(values.get("source")).lower().endswith(SUFFIXES):
+            return values | {"layout": MANIFEST}
+        return values
+
+    @field_validator("layout")
+    @classmethod
+    def _known_layout(cls, layout: str | None) -> str | None:
+        return layout and checked_layout(layout)
+
     @field_validator("root")
     @classmethod
     def _each_user_s_home(cls, root: str) -> str:
@@ -69,6 +85,14 @@ class DataSettings(Section):
 
 def list_images(settings: DataSettings, passed: Any = None) -> Listing:
     """`passed` is the program's arrays or data set, if the source is that."""
+    if settings.layout == HALVES:
+        return in_halves(_list_classes(settings, passed))
+    if settings.layout:
+        return list_database(Path(settings.source), settings.layout)
+    return _list_classes(settings, passed)
+
+
+def _list_classes(settings: DataSettings, passed: Any) -> Listing:
     source, columns = settings.source, (settings.image_column, settings.label_column)
     if source == PASSED:
         if passed is None:

@@ -12,11 +12,12 @@ def assign_splits(
     given: np.ndarray,
     fractions: dict[int, float],
     rng: np.random.Generator,
+    least: int = 0,
 ) -> np.ndarray:
     """Each image's split. Those that `given` lacks are taken out of its training images.
 
     Of identical images only one is used, a held-out one if there is any. Every class keeps at
-    least one training image.
+    least one training image, and otherwise gives `least` or more to each split.
     """
     splits = np.full(len(labels), DUPLICATE)
     order = np.argsort(-given, kind="stable")  # test, validation, training
@@ -29,7 +30,7 @@ def assign_splits(
         spare = members[1:]
         for split in owed:
             owed[split] += fractions[split] * len(members)  # remainders carry to the next class
-            count = min(round(owed[split]), len(spare))
+            count = min(max(round(owed[split]), least), len(spare))
             splits[spare[:count]], spare = split, spare[count:]
             owed[split] = min(owed[split] - count, 0.5)
     return splits

@@ -12,8 +12,10 @@ from raynas.data.images import Images, Streamed
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Arrays, as_input, to_arrays
 from raynas.engine.kernels import kernel_routes, routed
-from raynas.engine.metrics import Score, classification
+from raynas.engine.metrics import METRICS, Score
+from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import Diverged, Trainer, TrainingSettings
+from raynas.networks.blocks import without_classifier
 from raynas.supernet.supernet import to_channels_last
 
 _DOUBT = 1  # standard errors by which a training must be below the bar to be stopped
@@ -30,9 +32,13 @@ def calibrate(network: nn.Module, images: Images, device: torch.device) -> dict[
     return statistics
 
 
-def predict(network: nn.Module, images: Images, block: int, device: torch.device) -> Tensor:
+def predict(
+    network: nn.Module, images: Images, block: int, device: torch.device, embeddings: bool = False
+) -> Tensor:
     """On the CPU. Streamed images are decoded a block at a time."""
     twin = copy.deepcopy(network).eval().to(device)
+    if embeddings:
+        without_classifier(twin)
     to_channels_last(twin)
     if isinstance(images.pixels, Streamed):
         images.pixels.prepare()
@@ -58,11 +64,12 @@ def train_alone(
     settings: TrainingSettings,
     bar: float,
     seed: int,
-    block: int,
+    scoring: ScoringSettings,
     device: torch.device,
 ) -> tuple[Trial, Tensor]:
     """`images` are for training, calibration and validation. Also gives the validation logits."""
     training, calibration, validation = images
+    assert scoring.block
     trainer, results = Trainer(network, training, settings, seed, device), []
     for steps in (math.ceil(trainer.steps / 3), trainer.steps):
         diverged = False
@@ -71,8 +78,8 @@ def train_alone(
         except Diverged:
             diverged = True
         calibrate(network, calibration, device)
-        logits = predict(network, validation, block, device)
-        results.append(score := classification(logits, torch.tensor(validation.labels)))
+        logits = predict(network, validation, scoring.block, device, scoring.matches)
+        results.append(score := METRICS[scoring.metric](logits, torch.tensor(validation.labels)))
         weak = score.accuracy + _DOUBT * score.standard_error < bar
         if stopped := diverged or (weak and trainer.step < trainer.steps):
             break

@@ -12,10 +12,9 @@ from typing import Self
 
 import numpy as np
 
-from raynas.engine.metrics import Score
+from raynas.engine.metrics import MARKS, Score
 from raynas.space.space import Path, Space
 
-MARKS = 8
 _PILOTS_IN_A_BAND = 24
 _CUT_DOUBT, _SCORE_DOUBT, _LAST_DOUBT = 0.5, 2, 1.25  # in standard errors
 

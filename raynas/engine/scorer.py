@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,10 +21,11 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.acceleration import Accelerator, EngineSettings
 from raynas.engine.calibration import Calibration, is_plain_sequence
 from raynas.engine.device import Arrays, as_input, autocast, choose_precision, to_tensors
-from raynas.engine.metrics import Metric, Score, classification, hits
+from raynas.engine.metrics import METRICS, Metric, Score, hits, marks
 from raynas.engine.objectives import Objective, own_values
-from raynas.engine.racing import MARKS, Race, Verdict
+from raynas.engine.racing import Race, Verdict
 from raynas.errors import RaynasError
+from raynas.networks.blocks import without_classifier
 from raynas.seeds import stream
 from raynas.space.space import Path
 from raynas.supernet.supernet import Supernet, to_channels_last
@@ -35,6 +36,8 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class ScoringSettings(EngineSettings):
+    metric: Literal["accuracy", "arr", "eer"] = "accuracy"
+    """What `accuracy` holds. With `data.layout`: `arr`, the default then, or `eer` for 1 - EER."""
     calibration_images: int = Field(default=500, ge=2)
     """The training images that give a path its batch-norm statistics, as one batch."""
     validation_images: PositiveInt = 1000
@@ -44,12 +47,22 @@ class ScoringSettings(EngineSettings):
     cache_mb: NonNegativeInt = 1024
     """Each actor's memory for the outputs of layers that several paths share."""
 
+    @property
+    def matches(self) -> bool:
+        """Whether networks are judged by matching their embeddings, not by their classes."""
+        return self.metric != "accuracy"
+
+    @property
+    def title(self) -> str:
+        return {"accuracy": "accuracy", "arr": "ARR", "eer": "1 - EER"}[self.metric]
+
     def images(self, dataset: Dataset, seed: int) -> tuple[Images, Images]:
         """A run's fixed calibration batch and validation subset."""
         rng = stream(seed, "scoring images")
+        sample = Images.sample_classes if self.matches else Images.sample
         return (
             dataset.split(TRAIN).sample(self.calibration_images, rng),
-            dataset.split(VALIDATION).sample(self.validation_images, rng),
+            sample(dataset.split(VALIDATION), self.validation_images, rng),
         )
 
 
@@ -79,12 +92,14 @@ class Scorer:
         validation: Images,
         settings: ScoringSettings,
         device: torch.device,
-        metric: Metric = classification,
+        metric: Metric | None = None,
     ) -> None:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         to_channels_last(self.supernet.to(device))
         self._source, self._cache_mb = supernet, settings.cache_mb
-        self._device, self._metric = device, metric
+        self._device, self._metric = device, metric or METRICS[settings.metric]
+        if settings.matches:
+            without_classifier(self.supernet)
         self.precision = choose_precision(settings.precision, device)
         self.accelerator = Accelerator(self.supernet, supernet.shape, settings, device)
         self._stages, self._choices = _split_into_stages(self.supernet)
@@ -101,7 +116,7 @@ class Scorer:
         ]
         self._labels = torch.tensor(validation.labels[order], device=device)
         self._as_given = torch.tensor(np.argsort(order), device=device)
-        self._marks = -(-np.arange(1, MARKS + 1) * len(validation) // MARKS)
+        self._marks = marks(len(validation))
 
     def load(self, weights: Arrays) -> None:
         self.supernet.load_state_dict(to_tensors(weights))
@@ -118,7 +133,9 @@ class Scorer:
             try:
                 for twins, outputs, verdict in self._run_all(left, race):
                     score = self._metric(outputs, self._labels[: len(outputs)])
-                    score = Score(*(verdict or score[:2]), score.loss, self._trail(outputs))
+                    score = Score(
+                        *(verdict or score[:2]), score.loss, score.trail or self._trail(outputs)
+                    )
                     for path in twins:
                         own = self._own(objectives, path, outputs) if objectives else ()
                         scores[path] = score._replace(own=own)
@@ -137,9 +154,9 @@ class Scorer:
         return outputs[self._as_given]
 
     def _trail(self, outputs: Tensor) -> tuple[float, ...]:
-        marks = self._marks[self._marks <= len(outputs)]
+        ends = self._marks[self._marks <= len(outputs)]
         counts = hits(outputs, self._labels[: len(outputs)]).cumsum(0).numpy(force=True)
-        return tuple((counts[marks - 1] / marks).tolist())
+        return tuple((counts[ends - 1] / ends).tolist())
 
     def _own(
         self, objectives: Mapping[str, Objective], path: Path, outputs: Tensor

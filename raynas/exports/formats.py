@@ -49,7 +49,7 @@ def as_onnx(module: nn.Module, about: dict[str, Any], blank: Callable[[], nn.Mod
             program = torch.onnx.export(
                 _trace(module, about),
                 input_names=["images"],
-                output_names=["logits"],
+                output_names=[about["outputs"]],
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )

@@ -9,6 +9,7 @@ from torch import nn
 from raynas.errors import RaynasError
 from raynas.exports.formats import ABOUT
 from raynas.networks import SPACES
+from raynas.networks.blocks import without_classifier
 from raynas.pipeline.spaces import SpaceLike, build_supernet
 
 
@@ -31,4 +32,4 @@ def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -
         network.load_state_dict(state)
     except RuntimeError:
         raise RaynasError(f"the weights in {file} do not fit this space") from None
-    return network.eval()
+    return (without_classifier(network) if about.get("outputs") == "embeddings" else network).eval()

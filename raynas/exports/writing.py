@@ -9,6 +9,7 @@ from raynas.api import Location, load
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
 from raynas.networks import SPACES
+from raynas.networks.blocks import without_classifier
 from raynas.pipeline.derived import retrainings
 from raynas.pipeline.result import Network, Result
 from raynas.pipeline.spaces import SpaceLike, build_supernet
@@ -58,7 +59,8 @@ def _checked(result: Result, network: Network, format: str) -> bytes:
     def blank() -> torch.nn.Module:
         space = result.passed.space_of(settings)
         fresh = build_supernet(space, settings.scale, result.shape, len(result.classes), 0)
-        return fresh.extract(fresh.space.path(network.architecture)).eval()
+        empty = fresh.extract(fresh.space.path(network.architecture)).eval()
+        return without_classifier(empty) if settings.scoring.matches else empty
 
     settings, module = result.settings, network.module()
     content, reloaded = FORMATS[format](module, _about(result, network), blank)
@@ -80,6 +82,7 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
         "genotype": network.genotype,
         "space": settings.space if settings.space in SPACES else None,
         "scale": settings.scale,
+        "outputs": "embeddings" if settings.scoring.matches else "logits",
         "classes": result.classes,
         "shape": result.shape,
         "preprocessing": {

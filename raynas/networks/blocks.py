@@ -37,6 +37,31 @@ def classifier(inputs: int, classes: int) -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
+def last_linear(network: nn.Module) -> nn.Linear | None:
+    return next((m for m in reversed(list(network.modules())) if isinstance(m, nn.Linear)), None)
+
+
+class Bypassed(nn.Module):
+    """Holds a layer's weights under their names, and does not apply them."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self._parameters = layer._parameters
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(1)
+
+
+def without_classifier(network: nn.Module) -> nn.Module:
+    """From now on it gives embeddings: what its last linear layer took, if it has one."""
+    linear = last_linear(network)
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if child is linear:
+                setattr(parent, name, Bypassed(child))
+    return network
+
+
 def without_affine(module: nn.Module) -> nn.Module:
     """Its batch norms lose their scale and shift."""
     for norm in module.modules():
@@ -87,19 +112,21 @@ class MBConv(nn.Module):
         inputs: int,
         outputs: int,
         kernel: int,
-        expansion: int = 3,
+        expansion: float = 3,
         stride: int = 1,
         activation: Activation = nn.ReLU,
-        excite: bool = False,
+        excite: bool | nn.Module = False,
     ) -> None:
         super().__init__()
-        hidden = inputs * expansion
+        hidden = round(inputs * expansion)
         self.residual = stride == 1 and inputs == outputs
         self.layers = nn.Sequential(
             *conv_norm_relu(inputs, hidden, 1, activation=activation),
             *conv_norm_relu(hidden, hidden, kernel, stride, hidden, activation),
         )
-        if excite:
+        if isinstance(excite, nn.Module):
+            self.layers.append(excite)
+        elif excite:
             squeeze, expand = nn.Conv2d(hidden, hidden // 4, 1), nn.Conv2d(hidden // 4, hidden, 1)
             self.layers.append(SqueezeExcite(squeeze, activation(), expand, nn.Hardsigmoid()))
         self.layers.extend(conv_norm(hidden, outputs, 1))

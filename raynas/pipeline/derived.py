@@ -82,7 +82,7 @@ def retraining(result: Result, architecture: Architecture, changes: Mapping[str,
         "confirm.trainings": 0,
     }
     settings = parse_settings(base, recipe, changes)
-    splitting = ("validation", "test", "val_is_test")
+    splitting = ("validation", "test", "val_is_test", "layout")
     if any(getattr(settings.data, n) != getattr(result.settings.data, n) for n in splitting):
         raise RaynasError(
             "a retraining keeps the run's splits, so that its test images stay unseen"

@@ -81,11 +81,11 @@ class Display(Progress):
         self.console.print(text, soft_wrap=True)
 
 
-def front_table(front: Sequence["Network"]) -> Table:
+def front_table(front: Sequence["Network"], measure: str) -> Table:
     timed = [name for name in ("latency", "measured_latency") if getattr(front[0], name)]
     headings = [name.replace("_latency", "") for name in timed]
     table = Table(
-        "#", "accuracy", "MACs", "params", *headings, *front[0].objectives, "weights", box=None
+        "#", measure, "MACs", "params", *headings, *front[0].objectives, "weights", box=None
     )
     table.add_column("options", overflow="fold")
     for index, network in enumerate(front):

@@ -30,6 +30,8 @@ def finish(record: Record, settings: Settings, inputs: Inputs, workers: Workers)
     tested = None
     if len(test := inputs.dataset.split(TEST)):
         weights = rows[0]["file"] and run.arrays(rows[0]["file"])
-        tested = fetch(trainer.test.remote(rows[0]["path"], weights, test)).accuracy
+        first_session = (inputs.dataset.splits < TEST) & settings.scoring.matches
+        templates = inputs.dataset.images[first_session]
+        tested = fetch(trainer.test.remote(rows[0]["path"], weights, test, templates))
     run.folder.write("front.parquet", parquet_bytes(front.drop_columns("file")))
     record.commit(statistics=put_arrays(run.folder, "statistics", statistics), test_accuracy=tested)

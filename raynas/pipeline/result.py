@@ -17,6 +17,7 @@ from raynas.engine.device import to_tensors
 from raynas.engine.scorer import Scorer
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
+from raynas.networks.blocks import without_classifier
 from raynas.pipeline.front import read_front
 from raynas.pipeline.inputs import Passed, price, rebuild_supernet, reload_dataset, stored_latency
 from raynas.pipeline.record import read_confirmations, read_evaluations
@@ -68,9 +69,14 @@ class Network:
         return repr(genotype) if (genotype := Genotype.of(self.architecture)) else None
 
     def module(self) -> nn.Module:
-        """An independent network in evaluation mode, for float images in [0, 1]."""
+        """An independent network in evaluation mode, for float images in [0, 1].
+
+        It gives logits, or after a search of a biometric database, embeddings.
+        """
         supernet, run = self._result.supernet, self._result.run
         network = supernet.extract(supernet.space.path(self.architecture))
+        if self._result.settings.scoring.matches:
+            without_classifier(network)
         if self._file:
             network.load_state_dict(to_tensors(run.arrays(self._file)))
             return network.eval()

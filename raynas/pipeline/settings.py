@@ -1,7 +1,7 @@
 """The settings of a search, which the command line, YAML files and Python all fill."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -147,6 +147,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _fit_the_method(self) -> Self:
+        if self.scoring.matches and not self.data.layout:
+            raise ValueError(f"{self.scoring.metric} needs a database with sessions; give --layout")
         if self.method in ("darts", "pc-darts") and (self.prior or self.darts.warmup == 1):
             raise ValueError(f"{self.method} has no use for a prior; choose map-{self.method}")
         if self.darts.warmup == 1 and not self.prior:
@@ -209,11 +211,28 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def as_arguments(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def as_arguments(
+    *layers: Mapping[str, Any], known: Collection[str] = tuple(Settings.model_fields)
+) -> dict[str, Any]:
     """Merged, to be passed by keyword to a function that has other parameters too."""
-    for name in (values := merged(*layers)).keys() - Settings.model_fields.keys():
-        raise RaynasError(f"there is no setting {name!r}; {suggest(name, Settings.model_fields)}")
+    for name in (values := merged(*layers)).keys() - known:
+        raise RaynasError(f"there is no setting {name!r}; {suggest(name, known)}")
     return values
+
+
+def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
+    """`arr` or `eer` among the objectives names the metric, which stands in for accuracy."""
+    given = values.get("objectives", ())
+    given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    if not (isinstance(given, list | tuple) and isinstance(values.get("scoring", {}), Mapping)):
+        return values
+    if len(named := [name for name in ("arr", "eer") if name in given]) > 1:
+        raise RaynasError("give arr or eer as an objective, not both; the other breaks its ties")
+    if named:
+        others = [objective for objective in given if objective not in named]
+        return merged(values, {"objectives": others, "scoring.metric": named[0]})
+    matching = validated(DataSettings, values["data"], "data.").layout
+    return merged({"scoring.metric": "arr"}, values) if matching else values
 
 
 def parse_settings(*layers: Mapping[str, Any]) -> Settings:
@@ -223,7 +242,7 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
             values[section] = {**defaults, **given}
     if isinstance(values["data"], Mapping) and "source" not in values["data"]:
         raise RaynasError(f"no data was given: name {KINDS}")
-    settings = validated(Settings, values)
+    settings = validated(Settings, _with_metric(values))
     if not settings.is_one_shot and not settings.confirm.trainings:
         # Nothing is inherited, so the one path is trained, for its weights.
         return settings.changed({"confirm": {"trainings": 1, "random": 0}})

@@ -125,7 +125,11 @@ class Pipeline:
                 scoring.forget_partial(some)
             return scoring.evaluate(some)
 
-        if shrinking.racing and racing_pays(self.space, paths):
+        if (
+            shrinking.racing
+            and not self.settings.scoring.matches
+            and racing_pays(self.space, paths)
+        ):
             bands = cost_bands(self.settings.rule.costs(self.space, paths), shrinking.bands)
             run_race(paths, list(map(self.space.function, paths)), bands, shrinking.ratio, evaluate)
         else:

@@ -1,1 +1,1 @@
-"""One self-contained page on a finished run."""
+"""One self-contained page on a finished run or study."""

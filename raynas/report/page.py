@@ -1,9 +1,8 @@
-"""`report.html`. It loads nothing and runs no script, and users' names stay text."""
+"""A run's `report.html`."""
 
 import json
 import math
 
-import jinja2
 import pyarrow as pa
 import yaml
 
@@ -15,24 +14,18 @@ from raynas.pipeline.verdicts import ROLES, verdicts
 from raynas.report import charts
 from raynas.report.drawings import drawn
 from raynas.report.heat_maps import heat_maps
+from raynas.report.rendering import render
 from raynas.searchers.finals import winner_of
-from raynas.space.limits import format_quantity
 
 _COLOURS = 13
 
 
 def write_page(result: Result) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("raynas.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"quantity": format_quantity, "percent": "{:.1%}".format}
     manifest, settings = result.run.manifest, result.settings
     options = sorted({o for n in (*result.front, result.winner) for o in n.architecture.values()})
-    page = environment.get_template("page.html").render(
+    return render(
+        result.run.folder,
+        "page.html",
         result=result,
         manifest=manifest,
         verdicts=verdicts(result),
@@ -55,8 +48,6 @@ def write_page(result: Result) -> str:
         limits=settings.limits.model_dump(exclude_none=True),
         settings=yaml.safe_dump(manifest.settings, sort_keys=False, allow_unicode=True),
     )
-    result.run.folder.write("report.html", page.encode(errors="replace"))
-    return result.run.folder.location_of("report.html")
 
 
 def _tested(result: Result) -> str | None:

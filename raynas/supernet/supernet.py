@@ -35,7 +35,7 @@ class Normalize(nn.Module):
 
     def fit(self, pixels: ArrayLike) -> None:
         """From uint8 [images, height, width, channels]."""
-        values = np.asarray(pixels).reshape(-1, len(self.mean)) / 255
+        values = np.asarray(pixels).reshape(-1, np.shape(pixels)[-1]) / 255
         self.mean[:, 0, 0] = torch.tensor(values.mean(0))
         self.std[:, 0, 0] = torch.tensor(values.std(0)).clamp(min=1 / 255)
 

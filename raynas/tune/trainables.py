@@ -15,7 +15,7 @@ from raynas.data.images import Images
 from raynas.data.splits import TRAIN
 from raynas.engine.alone import predict
 from raynas.engine.device import dedicate_process
-from raynas.engine.metrics import classification
+from raynas.engine.metrics import METRICS
 from raynas.engine.scorer import Scorer, default_block
 from raynas.engine.trainer import Trainer
 from raynas.errors import RaynasError
@@ -114,8 +114,9 @@ class TrainPath(_PathTrainable):
         trainer, validation = self._trainer, self._images[1]
         trainer.fit(epochs=1)
         block = default_block(self._supernet.shape, self._device.type)
-        logits = predict(trainer.network, validation, block, self._device)
-        score = classification(logits, torch.tensor(validation.labels))
+        scoring = self._settings.scoring
+        outputs = predict(trainer.network, validation, block, self._device, scoring.matches)
+        score = METRICS[scoring.metric](outputs, torch.tensor(validation.labels))
         return self._report(score, done=trainer.step == trainer.steps)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

@@ -148,7 +148,7 @@ class NASNetMobile(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 2, bias=False), nn.BatchNorm2d(32, 1e-3))
         self.first = nasnet.CellStem0(32, 11, "same")
-        self.second = nasnet.CellStem1(32, 11, "same")
+        self.second = nasnet.CellStem1(32, 22, "same")
         self.cells = nn.ModuleList()
         older, newer = 44, 88
         for width, reduction in (

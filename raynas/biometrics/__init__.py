@@ -1,0 +1,1 @@
+"""Identification and verification: their measures, and the hand-crafted matchers."""

@@ -1,0 +1,96 @@
+"""Competitive Code, Ordinal Code and RLOC: a code for every fourth pixel, matched over shifts.
+
+Codes are written as vectors whose dot product counts their agreement, so that all pairs at one
+shift are one matrix product. Each function takes uint8 [images, 128, 128] and a shift in pixels.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raynas.biometrics.filters import WINDOW, axes, gabors, responses
+from raynas.biometrics.measures import Rows, Similarity
+
+_STEP = 4  # pixels between codes
+
+
+def orientations(images: Tensor) -> Tensor:
+    """Competitive Code's (Kong and Zhang, 2004), from 0 to 5, with omega = 0.5 and kappa = 2."""
+    return _sampled(images, gabors(6, 0.5 / (2 * math.pi), 4, 2), lambda x: x.min(1).indices)
+
+
+def competitive_code(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
+    """One minus the angular distance, which is the Hamming distance of three bits."""
+
+    def bits(images: Tensor) -> Tensor:
+        turned = (
+            orientations(images)[:, None] - torch.arange(3, device=images.device)[:, None, None]
+        )
+        return _signs(turned % 6 < 3)
+
+    return _hamming(bits(probes), bits(templates), shift)
+
+
+def ordinal_code(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
+    """Sun et al., 2005: which of two crossed, long Gaussians covers the brighter pixels."""
+    across, along = axes(3, math.pi / 2)
+    filters = torch.exp(-((along / 9) ** 2) - (across / 3) ** 2)
+    filters -= torch.exp(-((across / 9) ** 2) - (along / 3) ** 2)
+    codes = (_sampled(images, filters, lambda x: _signs(x > 0)) for images in (probes, templates))
+    return _hamming(next(codes), next(codes), shift)
+
+
+def rloc(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
+    """Jia et al., 2008: the darkest of six lines, matched anywhere in a cross of five codes."""
+    lines = (axes(6, window=16)[0].abs() <= 2).float()
+    before = (WINDOW - 16) // 2
+    filters = functional.pad(lines / lines.sum((1, 2), keepdim=True), [before, before + 1] * 2)
+    filters[:, before : before + 16, before : before + 16] -= 1 / 16**2
+
+    def encoded(images: Tensor) -> tuple[Tensor, Tensor]:
+        hot = _sampled(
+            images, filters, lambda x: torch.zeros_like(x).scatter(1, x.min(1, True)[1], 1).char()
+        )
+        near = functional.pad(hot, [1] * 4)
+        sides = near[..., 1:-1, :-2] | near[..., 1:-1, 2:]
+        return hot, hot | sides | near[..., :-2, 1:-1] | near[..., 2:, 1:-1]
+
+    (own, own_cross), (other, other_cross) = encoded(probes), encoded(templates)
+    reach = max(shift - _STEP, 0)  # the cross goes one code further
+    there, back = _best_shift(own, other_cross, reach), _best_shift(own_cross, other, reach)
+    return lambda rows, columns: np.maximum(there(rows, columns), back(rows, columns))
+
+
+def _sampled(images: Tensor, filters: Tensor, code: Callable[[Tensor], Tensor]) -> Tensor:
+    grid = slice(_STEP // 2, None, _STEP)
+    return torch.cat([code(responses(x, filters)[..., grid, grid]) for x in images.split(8)])
+
+
+def _signs(bits: Tensor) -> Tensor:
+    return 2 * bits.char() - 1
+
+
+def _hamming(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
+    agreement = _best_shift(probes, templates, shift)
+    return lambda rows, columns: (1 + agreement(rows, columns) / probes.shape[1]) / 2
+
+
+def _best_shift(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
+    """The largest mean, over the codes that overlap, of the dot product."""
+    reach, side, enrolled = shift // _STEP, probes.shape[-1], templates.flatten(1).float()
+
+    def similarity(rows: np.ndarray, columns: Rows) -> np.ndarray:
+        padded, others = functional.pad(probes[rows].float(), [reach] * 4), enrolled[columns].T
+        best = padded.new_full((len(rows), others.shape[1]), -math.inf)
+        for down, across in product(range(2 * reach + 1), repeat=2):
+            moved = padded[..., down : down + side, across : across + side].flatten(1)
+            overlap = (side - abs(down - reach)) * (side - abs(across - reach))
+            torch.maximum(best, (moved @ others).div_(overlap), out=best)
+        return best.numpy(force=True)
+
+    return similarity

@@ -1,0 +1,44 @@
+"""Exact ROC curves from counts, so that the impostors' scores need not be kept.
+
+The true accept rate changes only at a genuine score. So the curve's corners are given by the number
+of scores above each of those, and at or above it.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+
+def corners(genuine: np.ndarray) -> np.ndarray:
+    """The thresholds of the corners, falling. A score at or above one is accepted."""
+    values = np.unique(genuine)[::-1]
+    return np.column_stack([np.nextafter(values, values.dtype.type(np.inf)), values]).ravel()
+
+
+def accepted(ordered: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """How many of the sorted scores each threshold accepts."""
+    return len(ordered) - np.searchsorted(ordered, thresholds[::-1])[::-1]
+
+
+class Roc(NamedTuple):
+    far: np.ndarray  # the false accept rate, rising from 0 to 1
+    tar: np.ndarray
+
+    @classmethod
+    def through(cls, far: np.ndarray, tar: np.ndarray) -> Self:
+        return cls(np.concatenate([[0], far, [1]]), np.concatenate([[0], tar, [1]]))
+
+    @classmethod
+    def of(cls, genuine: np.ndarray, impostor: np.ndarray) -> Self:
+        thresholds = corners(genuine)
+        return cls.through(
+            *(accepted(np.sort(x), thresholds) / len(x) for x in (impostor, genuine))
+        )
+
+    def equal_error_rate(self) -> float:
+        """Where the curve, straight between its corners, has FAR = 1 - TAR."""
+        return float(np.interp(1, self.far + self.tar, self.far))
+
+    def tar_at(self, far: float) -> float:
+        """At the best threshold whose FAR is no higher."""
+        return float(self.tar[np.searchsorted(self.far, far, "right") - 1])
