@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raynas import tune as tune
     from raynas import zoo as zoo
+    from raynas.api import dry_run as dry_run
     from raynas.api import load as load
     from raynas.api import resume as resume
     from raynas.api import retrain as retrain
@@ -31,6 +32,7 @@ _HOMES = {
     "Supernet": "supernet.supernet",
     "Zero": "supernet.cell",
     "connect": "cluster.start",
+    "dry_run": "api",
     "evaluate": "evaluation",
     "export": "exports.writing",
     "load": "api",

@@ -46,10 +46,46 @@ def search(
         progress: Show progress on standard error.
         settings: Any other setting, such as `training={"epochs": 20}`.
     """
+    parsed, passed = _parsed(space, data, settings)
+    return start(parsed, out, passed, address=address, progress=progress)
+
+
+def dry_run(
+    space: SpaceLike,
+    data: Any,
+    *,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> dict[str, float]:
+    """Check a search's inputs and rehearse it briefly, writing nothing. It takes `search`'s
+    arguments, and returns the seconds that each kind of work would take.
+    """
+    return estimate(*_parsed(space, data, settings), address, Display(progress))
+
+
+def estimate(
+    settings: Settings, passed: Passed, address: str | None, display: Display
+) -> dict[str, float]:
+    """`dry_run`, with the settings already parsed."""
+    settings = _checked(settings)
+    job = Job(settings, new_inputs(settings, passed), display)
+    with job.connected(address):
+        return job.estimate()
+
+
+def _parsed(space: SpaceLike, data: Any, settings: Mapping[str, Any]) -> tuple[Settings, Passed]:
     data, images = separate_data(data)
     parsed = parse_settings(settings, {"data": data, "space": space_name(space)})
-    passed = Passed(space, images, settings.get("objectives", ()))
-    return start(parsed, out, passed, address=address, progress=progress)
+    return parsed, Passed(space, images, settings.get("objectives", ()))
+
+
+def _checked(settings: Settings) -> Settings:
+    if settings.origin or settings.architecture:
+        raise RaynasError("origin and architecture are set by `search --from` and by `retrain`")
+    if settings.time and "epochs" in settings.training.model_fields_set:
+        raise RaynasError("time decides the epochs, so give only one of the two")
+    return settings.changed({"space": settings.space and space_name(settings.space)})
 
 
 def search_or_resume(
@@ -83,10 +119,8 @@ def start(
 ) -> Result:
     """`search`, with the settings already parsed."""
     Run.check_vacant(out)
-    if settings.origin or settings.architecture:
-        raise RaynasError("origin and architecture are set by `search --from` and by `retrain`")
-    settings = settings.changed({"space": settings.space and space_name(settings.space)})
-    return _create(Folder(out), settings, new_inputs(settings, passed), passed, address, progress)
+    settings, display = _checked(settings), Display(progress)
+    return _create(Folder(out), settings, new_inputs(settings, passed), passed, address, display)
 
 
 def search_from(
@@ -108,13 +142,14 @@ def search_from(
         settings: New `limits`, `objectives`, `latency`, `search`, `confirm`, `scoring`, `cluster`.
     """
     Run.check_vacant(out)
+    display = Display(progress)
     data, images = separate_data(data)
     result = load(run, space, data=images)
     origin, passed = result.run, result.passed
     passed = replace(passed, objectives=settings.get("objectives", passed.objectives))
     parsed = derived.new_budget(origin, {**settings, "data": data})
     inputs = derived.budget_inputs(origin, parsed, passed)
-    return _create(Folder(out), parsed, inputs, passed, address, progress)
+    return _create(Folder(out), parsed, inputs, passed, address, display)
 
 
 def retrain(
@@ -151,7 +186,7 @@ def retrain(
     if out or not folder.list("manifests"):
         Run.check_vacant(folder)
         inputs = derived.retraining_inputs(result, parsed, passed)
-        retrained = _create(folder, parsed, inputs, passed, address, progress)
+        retrained = _create(folder, parsed, inputs, passed, address, Display(progress))
     else:
         changes = {"cluster": parsed.cluster.model_dump(exclude_unset=True)}
         changes["data"] = {"source": parsed.data.source}
@@ -209,13 +244,15 @@ def _create(
     inputs: Inputs,
     passed: Passed,
     address: str | None,
-    progress: bool,
+    display: Display,
 ) -> Result:
-    display = Display(progress)
     job = Job(settings, inputs, display)
-    with job.connected(address), Lease(folder, display.status):
-        run = job.create_run(folder)
-        job.complete(run)
+    with job.connected(address):
+        if settings.time:
+            job.estimate()
+        with Lease(folder, display.status):
+            run = job.create_run(folder)
+            job.complete(run)
     write_page(result := Result(run, passed))
     return result
 

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,7 +50,7 @@ SameSpace = Annotated[
 def search(
     file: Annotated[Path | None, Argument(help="Settings as YAML; options override them.")] = None,
     *,
-    out: Annotated[str, Option(help="A new folder for the run.")],
+    out: Annotated[str | None, Option(help="A new folder. Default: runs/DATE-TIME.")] = None,
     data: Annotated[
         str | None,
         Option(help="Class folders, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
@@ -78,6 +79,12 @@ def search(
     ] = None,
     prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
     epochs: Annotated[int | None, Option(help="Of supernet training. Default: 60.")] = None,
+    time: Annotated[
+        str | None, Option(help="For the whole search, such as 20m, in place of --epochs.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only show the data, the space and the time that it needs.")
+    ] = False,
     confirm: Annotated[
         int | None, Option(help="Finalists to train stand-alone; 0 for none. Default: 10.")
     ] = None,
@@ -90,8 +97,9 @@ def search(
     ] = None,
 ) -> None:
     """Train a supernet, search it, confirm the finalists, and print the front."""
-    with _resumable(out):
+    with _resumable(out := out or _new_folder()):
         from raynas import api
+        from raynas.pipeline.display import Display
         from raynas.pipeline.inputs import Passed
         from raynas.pipeline.settings import as_arguments, parse_settings
         from raynas.pipeline.settings_file import read_settings
@@ -107,9 +115,17 @@ def search(
             "training.epochs": epochs,
             "confirm.trainings": confirm,
             "seed": seed,
+            "time": time,
         }
         given = {name: value for name, value in options.items() if value is not None}
         layers = read_settings(file) if file else {}, given, _pairs("--set", assignments)
+        if dry_run:
+            if origin:
+                raise RaynasError(
+                    "--dry-run is for a new search; with --from, --time still applies"
+                )
+            api.estimate(parse_settings(*layers), Passed(), address, Display(True, stderr=False))
+            return
         if origin:
             result = api.search_from(origin, **as_arguments(*layers), out=out, address=address)
         else:
@@ -216,7 +232,7 @@ def report(run: RunFolder) -> None:
 @app.command()
 def priors(
     *,
-    out: Annotated[Path, Option(help="A new .json file for the prior.")],
+    out: Annotated[Path, Option(help="A new file for the prior.")] = Path("prior.json"),
     data: Annotated[str | None, Option(help="Images to train random probes on.")] = None,
     table: Annotated[Path | None, Option(help="Or a Parquet table of architectures.")] = None,
     origin: Annotated[str | None, Option("--from", help="Or a finished run.")] = None,
@@ -228,7 +244,7 @@ def priors(
         int | None, Option(help="Paths to train (default: 100), or rows to draw (default: all).")
     ] = None,
     epochs: Annotated[int, Option(help="Of each probe.")] = 12,
-    top: Annotated[float, Option(help="The share of the networks, the best, to use.")] = 0.25,
+    top: Annotated[float, Option(help="The share of the networks, the best, to use.")] = 0.1,
     threshold: Annotated[float, Option(help="Smaller probabilities become 0.")] = 0.1,
     weighted: Annotated[bool, Option(help="Weigh networks by rank, from 1.5 to 0.5.")] = True,
     marginals: Annotated[bool, Option(help="Learn the edges that leave a cell's inputs.")] = True,
@@ -251,8 +267,9 @@ def priors(
             "column": column,
             "space": space,
         }
-        given = source | {"probes": probes, "epochs": epochs, "seed": seed, "address": address}
-        likeliest = make_prior(out, rule=rule, **given | as_arguments(_pairs("--set", assignments)))
+        source |= {"probes": probes, "epochs": epochs, "seed": seed, "address": address}
+        source |= as_arguments(_pairs("--set", assignments))
+        likeliest = make_prior(out, rule=rule, **source)
     _show_likeliest(likeliest)
     print(f"Search with it by: --prior {shlex.quote(str(out))}")
 
@@ -268,7 +285,7 @@ def evaluate(
             "as NAME=weights.safetensors; or a search's folder. Repeatable."
         ),
     ],
-    out: Annotated[str, Option(help="The study's folder. Rows that it holds are kept.")],
+    out: Annotated[str, Option(help="The study's folder, whose rows are kept.")] = "runs/study",
     layout: Annotated[
         list[str] | None, Option(help=f"{_LAYOUTS} Once, or once for each --data.")
     ] = None,
@@ -356,6 +373,10 @@ def status(run: RunFolder) -> None:
 
     for name, value in run_status(run).items():
         print(f"{name:<15} {value}")
+
+
+def _new_folder() -> str:
+    return datetime.now().strftime("runs/%Y%m%d-%H%M%S")
 
 
 def _pairs(option: str, assignments: list[str] | None) -> dict[str, Any]:

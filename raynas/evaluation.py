@@ -109,4 +109,4 @@ def _complete(
 
 
 def _listed(values: Any) -> list[str]:
-    return list(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
+    return [os.fspath(x) for x in ([values] if isinstance(values, str | os.PathLike) else values)]

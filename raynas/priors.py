@@ -84,17 +84,17 @@ def make_prior(
 
 def _probe(file: Path, space: SpaceLike, data: Any, settings: dict[str, Any]) -> Result:
     folder = file.with_name(f"{file.stem}-probes")
-    return api.search_or_resume(space, data, out=folder, **settings | {"method": "random"})
+    return api.search_or_resume(space, data, out=folder, **merged(settings, {"method": "random"}))
 
 
-def _from_run(result: Result) -> tuple[Space, list[Any], list[float]]:
+def _from_run(result: Result) -> tuple[Space, list[Any], np.ndarray]:
     rows = [r for r in result.evaluations.to_pylist() if r["step"] == result.run.manifest.step]
     rows = rows or result.confirmations.to_pylist()
     if len(rows) < 2:
         raise RaynasError(f"{result.run.folder.location} scored one network, too few to rank")
     space = result.supernet.space
     paths = [space.path(json.loads(row["architecture"])) for row in rows]
-    return space, paths, [row["accuracy"] for row in rows]
+    return space, paths, np.array([row["accuracy"] for row in rows])
 
 
 def _from_table(

@@ -25,7 +25,7 @@ from raynas.networks.cell_operations import SEARCHED
 from raynas.networks.darts import genotype_network
 from raynas.pipeline.spaces import build_network, build_supernet
 from raynas.space.genotypes import Genotype
-from raynas.space.priors import Prior
+from raynas.space.priors import Prior, PriorSettings
 from raynas.zoo.cells import GENOTYPES, genotype
 
 CPU = torch.device("cpu")
@@ -204,7 +204,7 @@ def test_the_second_order_gradient_is_that_of_the_unrolled_loss(digits):
 
 def test_the_warm_up_leaves_the_prior_alone_and_the_regulariser_holds_to_it(digits):
     space = supernet_of(cells).space
-    prior, distances = Prior.of(space, draw(space, 20), range(20)), []
+    prior, distances = Prior.of(space, draw(space, 20), range(20), PriorSettings(top=0.3)), []
     for weight in (0, 10):
         relaxed = relax(cells, transitions=True, prior=prior, doubt=0.01)
         darts = DartsSettings(warmup=0.3, prior_weight=weight, learning_rate=0.1)
@@ -212,7 +212,7 @@ def test_the_warm_up_leaves_the_prior_alone_and_the_regulariser_holds_to_it(digi
             relaxed, digits.split(TRAIN), TrainingSettings(epochs=3), darts, 0, CPU
         )
         trainer.fit_until(int(0.3 * trainer.steps))
-        assert relaxed.mixing.distance() < 0.02
+        assert relaxed.mixing.distance() < 0.05
         trainer.fit()
         distances.append(relaxed.mixing.distance().item())
     assert distances[1] < distances[0] / 3

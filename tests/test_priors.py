@@ -172,7 +172,9 @@ def table(nb201, tmp_path):
 
 
 def test_a_prior_from_a_table_guides_the_tune_searcher(nb201, table, tmp_path):
-    [(best, _), *_] = raynas.make_prior(file := tmp_path / "prior.json", table=table, probes=200)
+    [(best, _), *_] = raynas.make_prior(
+        file := tmp_path / "prior.json", table=table, rule={"top": 0.2}
+    )
     assert list(best.values()).count("nor_conv_1x1") >= 4
     searcher = PDNASSearch(nb201, "accuracy", "max", prior=file, seed=0)
     first = searcher.suggest("a")["architecture"]

@@ -15,7 +15,7 @@ from ray import cloudpickle
 from raynas.darts.trainer import DartsSettings, DartsTrainer
 from raynas.data.images import Images
 from raynas.discriminator.shrinker import Rule, Shrinker
-from raynas.engine.alone import Trial, calibrate, predict, train_alone
+from raynas.engine.alone import Trial, calibrate, predict, time_alone, train_alone
 from raynas.engine.device import Arrays, dedicate_process, to_arrays, to_tensors
 from raynas.engine.exchange import Meeting, host_meeting, join_group
 from raynas.engine.memory import images_that_fit
@@ -162,6 +162,21 @@ class SupernetActor(EvaluationActor):
 
     def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
         return self._trainer.train(paths, together), self.notes()
+
+    def step_seconds(self, seconds: float) -> float:
+        return self._trainer.step_seconds(seconds)
+
+    def alone_seconds(
+        self,
+        path: Path,
+        training: Images,
+        validation: Images,
+        settings: TrainingSettings,
+        seconds: float,
+    ) -> tuple[float, float]:
+        network, job = self._supernet.extract(path), self._job
+        images = training, job.calibration, validation
+        return time_alone(network, images, settings, job.settings, seconds, self._device)
 
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()

@@ -100,6 +100,13 @@ class Workers:
         self.pool.release_idle()
         return report
 
+    def mixed_step_seconds(self, seconds: float) -> float:
+        return max(fetch_all([trainer.step_seconds.remote(seconds) for trainer in self.trainers]))
+
+    def alone_seconds(self, path: Path, seconds: float) -> tuple[float, float]:
+        plan, timing = self._plan, self.trainers[0].alone_seconds
+        return fetch(timing.remote(path, plan.images, plan.validation, plan.training, seconds))
+
     def tuned(self) -> dict[str, Any]:
         """Of each setting, the value that all trainers can keep to: the least, or fp32."""
         reports = fetch_all([trainer.tuned.remote() for trainer in self.trainers])

@@ -9,6 +9,7 @@ from raynas.space.priors import Prior, dependency_graph
 from raynas.space.space import Space
 
 _NOISE = 1e-3  # of the first logits
+_ROOT_DOUBT = 0.05  # a root's row rests on all of a prior's networks, a transition's on a few
 
 
 class Mixing(nn.Module):
@@ -18,7 +19,7 @@ class Mixing(nn.Module):
     Logits are offsets from the prior's, so weight decay too draws towards the prior.
 
     Args:
-        doubt: The share of each of the prior's rows that is spread evenly at the start.
+        doubt: The share of each of the prior's transitions that is spread evenly at the start.
         edge_weights: PC-DARTS's edge normalisation.
     """
 
@@ -44,14 +45,14 @@ class Mixing(nn.Module):
         # One table holds every distribution as a row. (None, edge) is a root's own.
         self._rows: dict[tuple[int | None, int], slice] = {}
         width = max(len(states) for _, states in graph.nodes("states"))
-        target, offered, doubts = [], [], []
+        target, offered, doubts = list[np.ndarray](), list[np.ndarray](), list[float]()
         for edge in self._order:
             for parent in graph.pred[edge] or [None]:
                 rows = self._prior_rows(prior, parent, edge)
                 self._rows[parent, edge] = slice(len(target), len(target) + len(rows))
                 target += list(np.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
                 offered += [np.arange(width) < rows.shape[1]] * len(rows)
-                doubts += [0.05 if parent is None else doubt] * len(rows)
+                doubts += [_ROOT_DOUBT if parent is None else doubt] * len(rows)
         even = torch.tensor(np.array(offered)).float()
         self.register_buffer("target", torch.tensor(np.array(target)).float())
         spread = torch.tensor(doubts)[:, None]

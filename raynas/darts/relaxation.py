@@ -68,7 +68,7 @@ class MixedCell(nn.Module):
                     "change it, or the width"
                 )
             cell.train(self.training).build([x[:, : width // self.partial] for x in inputs])
-            self.edges.extend(without_affine(choice.options) for choice in cell.edges)
+            self.edges.extend(without_affine(edge.get_submodule("options")) for edge in cell.edges)
         self._unbuilt = []
 
     def _split(self, x: Tensor, node: int) -> tuple[Tensor, Tensor | None]:

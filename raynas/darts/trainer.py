@@ -1,5 +1,6 @@
 """DARTS's bilevel training: a step of the architecture before each step of the weights."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -30,11 +31,11 @@ class DartsSettings(Section):
     learning_rate: PositiveFloat | None = None
     """Adam's, for the architecture. Default: 3 divided by the number of its steps."""
     weight_decay: NonNegativeFloat = 1e-3
-    """Of the architecture's logits."""
-    prior_weight: NonNegativeFloat = 0.1
+    """Of the architecture's logits. 0 for `map-`."""
+    prior_weight: NonNegativeFloat = 0.001
     """MAP-DARTS: the weight in the loss of the transitions' distance from the prior."""
-    doubt: float = Field(default=0.3, ge=0, le=1)
-    """MAP-DARTS: the share of the prior that is spread evenly, so that no option is ruled out."""
+    doubt: float = Field(default=0.9, ge=0, le=1)
+    """MAP-DARTS: the share of each of the prior's transitions that is spread evenly at first."""
 
 
 def search_steps(training: TrainingSettings, darts: DartsSettings, images: int) -> int:
@@ -101,6 +102,14 @@ class DartsTrainer(Trainer):
         moved(0)
         rate = self._settings.rate(self.step, self.steps)
         return direct - rate * (sides[0] - sides[1]) / (2 * radius)
+
+    def step_seconds(self, seconds: float) -> float:
+        """The mean over the schedule, of which the warm-up's steps do less."""
+        times = []
+        for warmup in (sys.maxsize, 0):
+            self._warmup = warmup
+            times.append(super().step_seconds(seconds))
+        return self._darts.warmup * times[0] + (1 - self._darts.warmup) * times[1]
 
     def _learned(self) -> dict[str, nn.Parameter]:
         return dict(self.network.network.named_parameters("network"))

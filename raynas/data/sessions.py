@@ -111,7 +111,9 @@ def in_halves(listing: Listing) -> Listing:
         if len(rows := np.flatnonzero(listing.labels == label)) < 2:
             raise RaynasError(f"the identity {name} has one image, so none for a second session")
         if isinstance(listing.reader, Files):
-            rows = np.array(sorted(rows, key=lambda row: _natural(listing.reader.name(row))))
+            rows = np.array(
+                sorted(rows.tolist(), key=lambda row: _natural(listing.reader.name(row)))
+            )
         splits[rows[(len(rows) + 1) // 2 :]] = TEST
     return replace(listing, splits=splits)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,3 +85,26 @@ def train_alone(
         if stopped := diverged or (weak and trainer.step < trainer.steps):
             break
     return Trial(score, results[0].accuracy, stopped, to_arrays(network.state_dict())), logits
+
+
+def time_alone(
+    network: nn.Module,
+    images: tuple[Images, Images, Images],
+    settings: TrainingSettings,
+    scoring: ScoringSettings,
+    seconds: float,
+    device: torch.device,
+) -> tuple[float, float]:
+    """How long `train_alone` takes for a step, and for the rest of each of its two turns."""
+    training, calibration, validation = images
+    assert scoring.block
+    began = time.monotonic()
+    trainer = Trainer(network, training, settings, 0, device)
+    setting_up = time.monotonic() - began
+    step, some = trainer.step_seconds(seconds), validation[: 4 * scoring.block]
+    began = time.monotonic()
+    calibrate(network, calibration, device)
+    calibrated = time.monotonic()
+    predict(network, some, scoring.block, device)
+    predicting = (time.monotonic() - calibrated) * len(validation) / len(some)
+    return step, setting_up / 2 + calibrated - began + predicting

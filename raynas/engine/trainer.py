@@ -1,6 +1,7 @@
 """One trainer for supernets and for stand-alone networks."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -137,6 +138,16 @@ class Trainer:
     def train(self, paths: Sequence[Path | None], together: int = 1) -> float:
         """One step on each path, or each run of so many (PDNAS, Eq. 1 and 7). Returns the loss."""
         return self._train(paths[i : i + together] for i in range(0, len(paths), together))
+
+    def step_seconds(self, seconds: float) -> float:
+        """Time the steps of a network without choices, for about so long. It spoils the weights."""
+        count = 1
+        for _ in range(3):  # the first steps pick their kernels
+            began = time.monotonic()
+            self._train([None] for _ in range(count))
+            each = (time.monotonic() - began) / count
+            count = 1 if self.group else math.ceil(seconds / 2 / each)  # ranks must keep in step
+        return each
 
     def state(self) -> Arrays:
         return to_arrays(self.network.state_dict() | self._own_state)

@@ -42,6 +42,8 @@ class Confirmation:
         self._display.reach(CONFIRMING, 0, confirm.trainings + confirm.random)
         self._record.commit(largest=json.dumps(self._space.architecture(finals.largest)))
         while paths := finals.ask(min(confirm.parallel, confirm.trainings - len(self._results))):
+            if self._is_too_late(paths):
+                break
             self._round(paths, list(map(finals.role, paths)))
             finals.tell(paths, [self._expected(self._results[path]) for path in paths])
             winner = winner_of(list(self._results.values()))
@@ -50,8 +52,18 @@ class Confirmation:
             if confirm.stop_early and unbeatable and len(self._results) > 1:
                 break
         peers = finals.peers(self._space.path(json.loads(winner["architecture"])), confirm.random)
-        self._round(peers, ["random"] * len(peers))
+        if not self._is_too_late(peers):
+            self._round(peers, ["random"] * len(peers))
         self._display.reach(CONFIRMING, len(self._results), len(self._results))
+
+    def _is_too_late(self, paths: Sequence[Path]) -> bool:
+        """Whether these would overrun the budget, at the pace of the finalists so far."""
+        new = sum(path not in self._recorded for path in paths)
+        if not (self._settings.time and self._results and new):
+            return False
+        self._record.spend_on("confirming")
+        each = self._record.seconds["confirming"] / len(self._results)
+        return sum(self._record.seconds.values()) + new * each > self._settings.time
 
     def _round(self, paths: Sequence[Path], roles: Sequence[Role]) -> None:
         confirm, pool = self._settings.confirm, self._workers.pool

@@ -30,12 +30,22 @@ from raynas.store.run import Run
 
 RETRAINED = "retrained"  # the subfolder of a run that holds its retrainings
 
-_FOR_A_NEW_BUDGET = ("limits", "objectives", "latency", "search", "confirm", "scoring", "cluster")
+_FOR_A_NEW_BUDGET = (
+    "limits",
+    "objectives",
+    "latency",
+    "search",
+    "confirm",
+    "scoring",
+    "cluster",
+    "time",
+)
 _FOR_RETRAINING = ("training", "scale", "data", "scoring", "cluster", "seed", "checkpoint_seconds")
 _RECIPE = {"ramp": 0.03, "cutout": 0.25, "decay_vectors": False, "sampling": "uniform"}
 _RECIPE |= {"drop_path": 0.2, "auxiliary": 0.4}  # for networks that have places for them
 _TUNED = {  # for the machine that the first run had
     "cluster": {},
+    "time": {},
     "training": {"precision", "micro_batch"},
     "scoring": {"precision", "block"},
     "confirm": {"parallel"},

@@ -1,5 +1,6 @@
 """What a user watches: progress bars with the time remaining, and the front as a table."""
 
+import time
 from collections.abc import Sequence
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
@@ -30,19 +31,20 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
 
 
 class Display(Progress):
-    def __init__(self, shown: bool) -> None:
+    def __init__(self, shown: bool, stderr: bool = True) -> None:
         super().__init__(
             TextColumn("{task.description}"),
             BarColumn(),
             MofNCompleteColumn(),
             TimeRemainingColumn(elapsed_when_finished=True),
-            console=plain_console(stderr=True, quiet=not shown),
+            console=plain_console(stderr=stderr, quiet=not shown),
             refresh_per_second=2,
             speed_estimate_period=600,  # long enough to span turns of training and scoring
             redirect_stdout=False,
         )
         self.status: dict[str, Any] = {"stage": "starting"}  # for `raynas status`
         self._bars: dict[str, TaskID] = {}
+        self.began = time.monotonic()
         self._restarts = 0
         self._noted: set[str] = set()
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,15 +17,17 @@ from raynas.cluster.shipping import serialise
 from raynas.cluster.start import connect
 from raynas.cluster.workers import Blueprint, Workers
 from raynas.data.splits import SPLIT_NAMES, TRAIN, VALIDATION
-from raynas.engine.device import to_arrays
+from raynas.engine.device import Arrays, to_arrays
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
+from raynas.pipeline.duration import format_duration
+from raynas.pipeline.estimate import fitted, rehearse
 from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
 from raynas.pipeline.settings import Settings
-from raynas.pipeline.stages import Pipeline, stage_bounds
+from raynas.pipeline.stages import Pipeline, paths_to_score, stage_bounds
 from raynas.pipeline.tuning import for_the_cluster, is_short_of_memory
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
@@ -34,6 +37,7 @@ from raynas.store.folder import Folder
 from raynas.store.run import Manifest, Run, put, put_arrays, put_table
 
 _MOST_LOSSES = 8  # in a row, with nothing saved between them
+_WORKERS_START_SECONDS = 4
 
 
 def _progress(run: Run) -> object:
@@ -44,7 +48,7 @@ class Job:
     def __init__(self, settings: Settings, inputs: Inputs, display: Display) -> None:
         self._settings, self._inputs, self._display = settings, inputs, display
         self._dataset, self._supernet = dataset, supernet = inputs.dataset, inputs.supernet
-        self._began = time.monotonic()
+        self._began = display.began
         self._train = dataset.split(TRAIN)
         self._bounds = stage_bounds(settings, len(self._train))
         self._feasible = feasible = Feasible(supernet.space, settings.limits)
@@ -76,20 +80,53 @@ class Job:
     def connected(self, address: str | None) -> Iterator[None]:
         """Join or start Ray, and settle the settings that depend on the cluster."""
         with connect(address) as private:
-            self._settings = for_the_cluster(
-                self._settings, self._inputs, self._feasible, self._bounds, can_grow=not private
+            self._given, self._private = self._settings, private
+            self._settle(self._given)
+            validation = self._dataset.split(VALIDATION)
+            self._images = (
+                ray.put(self._train),
+                ray.put(validation[: None if self._given.confirm.trainings else 0]),
             )
+            self._code = serialise(self._supernet), serialise(self._inputs.objectives)
             yield
+
+    def estimate(self) -> dict[str, float]:
+        """The seconds of each kind of work, by a rehearsal. With `time`, the schedule is fitted."""
+        with self._workers(0, self._initial_state()) as workers:
+            started = time.monotonic() - self._began
+            pace = rehearse(workers, self._settings, self._drawing, len(self._train), started)
+        if self._given.time:  # the rehearsal is spent, and the workers start once more
+            pace = replace(pace, start=time.monotonic() - self._began + _WORKERS_START_SECONDS)
+            self._settle(fitted(self._given, pace))
+        settings, seconds = self._settings, pace.seconds(self._settings)
+        confirm, scored = settings.confirm, paths_to_score(settings, self._bounds, pace.space_size)
+        plan = [
+            f"{settings.training.epochs} epochs" * bool(seconds["training"]),
+            f"{scored:,} paths to score" * bool(scored),
+            f"up to {confirm.trainings + confirm.random} finalists of {confirm.epochs} epochs"
+            * bool(confirm.trainings),
+        ]
+        parts = ", ".join(f"{name} {format_duration(x)}" for name, x in seconds.items() if x)
+        self._display.say(f"Schedule: {', '.join(filter(None, plan))}")
+        self._display.say(f"Time: about {format_duration(sum(seconds.values()))} ({parts})")
+        return seconds
+
+    def _settle(self, settings: Settings) -> None:
+        self._bounds = stage_bounds(settings, len(self._train))
+        self._settings = for_the_cluster(
+            settings, self._inputs, self._feasible, self._bounds, can_grow=not self._private
+        )
+
+    def _initial_state(self) -> Arrays:
+        if origin := self._inputs.trained:
+            return weights_of(origin.arrays(origin.manifest.checkpoint))
+        return to_arrays((self._inputs.relaxation or self._supernet).state_dict())
 
     def create_run(self, folder: Folder) -> Run:
         dataset, table = self._dataset, self._inputs.latency
         names = pa.array(dataset.names(), pa.string())
         splits = pa.table({"name": names, "split": pa.array(SPLIT_NAMES).take(dataset.splits)})
         origin, prior = self._inputs.trained, self._inputs.prior
-        step, state = 0, to_arrays((self._inputs.relaxation or self._supernet).state_dict())
-        if origin:
-            step = origin.manifest.step
-            state = weights_of(origin.arrays(origin.manifest.checkpoint))
         manifest = Manifest(
             settings=self._settings.model_dump(mode="json"),
             shape=dataset.shape,
@@ -97,8 +134,8 @@ class Job:
             data_fingerprint=dataset.fingerprint(),
             space_fingerprint=self._supernet.fingerprint(),
             splits=put_table(folder, "splits", splits),
-            checkpoint=put_arrays(folder, "checkpoints", state),
-            step=step,
+            checkpoint=put_arrays(folder, "checkpoints", self._initial_state()),
+            step=origin.manifest.step if origin else 0,
             space_size=self._supernet.space.size,
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
             prior=put(folder, "priors", "json", prior.as_bytes()) if prior else None,
@@ -107,10 +144,7 @@ class Job:
 
     def complete(self, run: Run) -> None:
         settings, losses = self._settings, 0
-        validation = self._dataset.split(VALIDATION)[: None if settings.confirm.trainings else 0]
-        images = ray.put(self._train), ray.put(validation)
         record = Record(run, self._supernet.space, list(settings.own_objectives), self._began)
-        code = serialise(self._supernet), serialise(self._inputs.objectives)
         discriminator = RemoteDiscriminator(record.space, settings.rule, record.scores)
         if len(self._bounds) > 2:
             discriminator.start()  # while the supernet warms up
@@ -118,7 +152,7 @@ class Job:
             while run.manifest.statistics is None:
                 before = _progress(run)
                 try:
-                    self._attempt(record, code, images, discriminator)
+                    self._attempt(record, discriminator)
                 except Regroup as cause:
                     record.commit()
                     record.spend_on("restarting")
@@ -134,27 +168,32 @@ class Job:
                         record.commit()
                     raise
 
-    def _attempt(
-        self,
-        record: Record,
-        code: tuple[bytes, bytes],
-        images: tuple[ray.ObjectRef, ray.ObjectRef],
-        discriminator: RemoteDiscriminator,
-    ) -> None:
-        run, settings, cluster = record.run, self._settings, self._settings.cluster
+    @contextmanager
+    def _workers(self, step: int, state: Arrays) -> Iterator[Workers]:
+        settings, cluster, relaxation = (
+            self._settings,
+            self._settings.cluster,
+            self._inputs.relaxation,
+        )
         assert cluster.threads
         job = ScoringJob(
-            *code, *self._scoring_images, settings.scoring, cluster.device, cluster.threads
+            *self._code, *self._scoring_images, settings.scoring, cluster.device, cluster.threads
         )
-        relaxation = self._inputs.relaxation
         relaxed = ray.put((serialise(relaxation), settings.darts)) if relaxation else None
         workers = Workers(
-            Blueprint(cluster, ray.put(job), *images, settings.training, settings.seed, relaxed)
+            Blueprint(
+                cluster, ray.put(job), *self._images, settings.training, settings.seed, relaxed
+            )
         )
         try:
-            workers.start(
-                run.manifest.step, run.arrays(run.manifest.checkpoint), self._display.waiting
-            )
+            workers.start(step, state, self._display.waiting)
+            yield workers
+        finally:
+            workers.stop()
+
+    def _attempt(self, record: Record, discriminator: RemoteDiscriminator) -> None:
+        run, cluster = record.run, self._settings.cluster
+        with self._workers(run.manifest.step, run.arrays(run.manifest.checkpoint)) as workers:
             self._adopt(workers.tuned(), run)
             training, scoring = self._settings.training, self._settings.scoring
             self._display.say(
@@ -176,8 +215,6 @@ class Job:
                 with suppress(Lost):
                     pipeline.save()
                 raise
-        finally:
-            workers.stop()
 
     def _adopt(self, tuned: dict[str, Any], run: Run) -> None:
         """Store what the trainers chose. If memory is short, all actors must start with it."""

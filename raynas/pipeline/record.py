@@ -83,7 +83,7 @@ class Record:
         self._stages = {stage["step"]: stage for stage in run.manifest.stages}
         self._losses: dict[int, float] = {}
         self._points: list[Point] = []
-        self._seconds = defaultdict(float, run.manifest.seconds)
+        self.seconds = defaultdict(float, run.manifest.seconds)
         self._work, self._since = "starting", began or time.monotonic()
 
     def __len__(self) -> int:
@@ -107,7 +107,7 @@ class Record:
     def spend_on(self, work: str) -> None:
         """The time from now on is counted for this."""
         now = time.monotonic()
-        self._seconds[self._work] += now - self._since
+        self.seconds[self._work] += now - self._since
         self._work, self._since = work, now
 
     def commit(self, **changes: Any) -> None:
@@ -134,7 +134,7 @@ class Record:
         if changes:
             self.spend_on(self._work)
             self.run.commit(
-                **changes, stages=list(self._stages.values()), seconds=dict(self._seconds)
+                **changes, stages=list(self._stages.values()), seconds=dict(self.seconds)
             )
             if points := self._points:
                 self._points = []

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     JsonValue,
     NonNegativeInt,
@@ -24,6 +25,7 @@ from raynas.engine.metrics import Score
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError, suggest
+from raynas.pipeline.duration import parse_duration
 from raynas.pipeline.imports import import_path
 from raynas.schema import Section, validated
 from raynas.space.limits import Limits
@@ -45,10 +47,11 @@ def objective_name(objective: Any) -> str:
 
 # Each method's own defaults, which a user's settings override like any other.
 _AS_PUBLISHED = {"training": {"sampling": "uniform"}, "confirm": {"trainings": 0}}
-_PARTIAL = {"darts": {"partial": 4, "warmup": 0.3}}
+_PARTIAL = {"partial": 4, "warmup": 0.3}
 _METHODS: dict[str, dict[str, Any]] = {
-    "pc-darts": _PARTIAL,
-    "map-pc-darts": _PARTIAL,
+    "pc-darts": {"darts": _PARTIAL},
+    "map-darts": {"darts": {"weight_decay": 0}},
+    "map-pc-darts": {"darts": _PARTIAL | {"weight_decay": 0}},
     "random": {"confirm": {"random": 0, "stop_early": False}},
     "spos": _AS_PUBLISHED,
     "pdnas-paper": _AS_PUBLISHED
@@ -107,6 +110,8 @@ class Settings(Section):
     latency: LatencySettings = LatencySettings()
     seed: NonNegativeInt = 0
     """Decides the splits, the initial weights and every later draw."""
+    time: Annotated[float, BeforeValidator(parse_duration), Field(gt=0)] | None = None
+    """For the whole search, such as `20m`. It sets the epochs, and lowers other counts to fit."""
     checkpoint_seconds: PositiveFloat = 60
     """The longest time between saves."""
     training: TrainingSettings = TrainingSettings()

@@ -28,14 +28,13 @@ def for_the_cluster(
     assert cluster.trainers
 
     confirm = settings.confirm
-    share = min(max(_CONFIRM_SHARE, _FEWEST_CONFIRM_STEPS / training.steps(images)), 1)
     widest = max(math.ceil(confirm.trainings / _FEWEST_ROUNDS), 1)
     parallel = confirm.trainings if settings.method == "random" else min(cluster.trainers, widest)
     changes: dict[str, Any] = {
         "cluster": cluster.model_dump(),
         "data": {"size": dataset.shape[1:], "stream": dataset.streamed},
         "scoring.block": scoring.block or default_block(dataset.shape, cluster.device),
-        "confirm.epochs": confirm.epochs or max(round(share * training.epochs), 1),
+        "confirm.epochs": confirm_epochs(settings, images),
         "confirm.parallel": confirm.parallel or parallel,
     }
 
@@ -50,6 +49,12 @@ def for_the_cluster(
             work = passes * macs / cluster.trainers
             changes[f"{name}.fuse"] = fusion_pays(inputs.supernet, work, cluster.device)
     return settings.changed(changes)
+
+
+def confirm_epochs(settings: Settings, images: int) -> int:
+    training = settings.training
+    share = min(max(_CONFIRM_SHARE, _FEWEST_CONFIRM_STEPS / training.steps(images)), 1)
+    return settings.confirm.epochs or max(round(share * training.epochs), 1)
 
 
 def is_short_of_memory(planned: Settings, tuned: Settings) -> bool:

@@ -23,7 +23,7 @@ Row = list[Annotated[float, Field(ge=0, le=1)]]
 
 
 class PriorSettings(Section):
-    top: float = Field(default=0.25, gt=0, le=1)
+    top: float = Field(default=0.1, gt=0, le=1)
     """The share of the networks, the best ones, that the prior is made of."""
     weighted: bool = True
     """Weigh them by rank, from 1.5 down to 0.5."""

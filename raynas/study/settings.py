@@ -11,15 +11,7 @@ from raynas.schema import Section, validated
 Protocol = Literal["separate", "mixed"]
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "default": {
-        "optimiser": "adam",
-        "learning_rate": 2e-3,
-        "batch": 32,
-        "epochs": 40,
-        "ramp": 0.05,
-        "weight_decay": 0,
-        "clip": None,
-    },
+    "default": {"batch": 32, "epochs": 40, "ramp": 0.05},  # otherwise as a search trains
     # The study gives no number of epochs.
     "paper": {
         "optimiser": "adam",
