@@ -11,6 +11,7 @@ from raynas.data.listing import Item
 from raynas.errors import RaynasError
 
 Size = tuple[int, int]  # height and width
+MOST_PIXELS = 89 * 10**6  # above this, Pillow warns of a decompression bomb
 
 
 class Crop(NamedTuple):
@@ -37,6 +38,8 @@ def decode(
         if isinstance(item, Image.Image):
             return _resized(ImageOps.exif_transpose(item), size, part)
         with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as opened:
+            if opened.width * opened.height > MOST_PIXELS:
+                raise ValueError(f"it has more than {MOST_PIXELS // 10**6} million pixels")
             if size:  # a JPEG can decode at a fraction of its size
                 spare = part.area**-0.5 if isinstance(part, Crop) else 2
                 opened.draft(None, (math.ceil(spare * max(size)),) * 2)

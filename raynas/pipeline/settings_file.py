@@ -7,11 +7,13 @@ import yaml
 
 from raynas.errors import RaynasError
 
-MAX_BYTES = 64 * 1024
+MAX_BYTES, MAX_DEPTH = 64 * 1024, 10
 
 
 class _Loader(yaml.BaseLoader):
     """Leaves values as text for their settings to read: `010` is 10, and `no` may be a name."""
+
+    depth = -1  # the document itself is no level
 
     def construct_scalar(self, node: Any) -> Any:
         text = super().construct_scalar(node)
@@ -27,7 +29,12 @@ class _Loader(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # a few of them can stand for gigabytes
             raise yaml.YAMLError("aliases (*name) are not supported; write the value out")
-        return super().compose_node(parent, index)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} levels deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 def read_settings(file: Path) -> dict[str, Any]:
@@ -37,7 +44,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         if len(content) > MAX_BYTES:
             raise yaml.YAMLError(f"it is over {MAX_BYTES // 1024} KB; images go to --data")
         values = yaml.load(content, _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except (OSError, yaml.YAMLError) as error:
         reason = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
         reason = str(reason).replace(' in "<byte string>",', " at")
         raise RaynasError(f"cannot read settings from {file}: {reason}") from None

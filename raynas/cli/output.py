@@ -1,0 +1,75 @@
+"""What the commands print."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from raynas.pipeline.result import Result
+
+
+@contextmanager
+def resumable(run: str | None, advice: str = "") -> Iterator[None]:
+    """`advice` is for a run whose folder is not known here."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        from raynas.store.folder import Folder
+
+        if run:
+            folder, advice = Folder(run), "No run was written."
+            if folder.list("manifests") or folder.list("requests"):
+                advice = f"Continue with: raynas resume {shlex.quote(folder.location)}"
+        print(f"Interrupted. {advice}", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def show_result(result: "Result") -> None:
+    from raynas.pipeline.display import front_table, plain_console
+    from raynas.pipeline.verdicts import verdicts
+
+    console, folder = plain_console(), result.run.folder
+    if result.decoded:
+        show_likeliest(result.decoded)
+    console.print("\nOn the validation images:")
+    console.print(front_table(result.front, result.settings.scoring.title))
+    for line in verdicts(result):
+        print(line)
+    if result.winner.genotype:
+        print(f"The winner: {result.winner.genotype}")
+    elif result.winner != result.best:
+        print(f"The winner's options: {' '.join(result.winner.architecture.values())}")
+    if result.test_accuracy is not None:
+        print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")
+    print(f"The report: {folder.location_of('report.html')}")
+    if not result.settings.architecture:
+        print(f"Train the winner to the end with: raynas retrain {shlex.quote(folder.location)}")
+    print(f"Export with: raynas export {shlex.quote(folder.location)}")
+
+
+def show_likeliest(architectures: list[tuple[dict[str, str], float]]) -> None:
+    from raynas.space.genotypes import Genotype
+
+    print("The most probable architectures:")
+    for architecture, probability in architectures[:5]:
+        print(f"{probability:9.3g}  {Genotype.of(architecture) or ' '.join(architecture.values())}")
+
+
+def show_study(results: Any, out: str) -> None:
+    from rich.table import Table
+
+    from raynas.pipeline.display import plain_console
+    from raynas.store.folder import Folder
+    from raynas.study.tables import tables
+
+    for table in tables(results):
+        if not table.name.startswith("tar"):
+            shown = Table(*table.cells[0], box=None)
+            for row in table.cells[1:]:
+                shown.add_row(*row)
+            plain_console().print(f"\n{table.title}", shown)
+    print(f"The report: {Folder(out).location_of('report.html')}")

@@ -1,0 +1,81 @@
+"""The commands on a run that exists."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from raynas.errors import RaynasError
+
+if TYPE_CHECKING:
+    pass
+
+from raynas.cli.options import Address, MovedData, RunFolder, SameSpace, pairs
+from raynas.cli.output import resumable, show_result
+
+
+def retrain(
+    run: RunFolder,
+    network: Annotated[
+        int | None, Option(help="Its number on the front. Default: the run's winner.")
+    ] = None,
+    architecture: Annotated[
+        str | None, Option(help="Any of the run's space: JSON, a genotype, or a file of one.")
+    ] = None,
+    epochs: Annotated[int | None, Option(help="Default: twice the supernet's.")] = None,
+    out: Annotated[str | None, Option(help="A new folder. Default: within the run's.")] = None,
+    space: SameSpace = None,
+    data: MovedData = None,
+    address: Address = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", help="Such as training.batch=256 or scale.width=64. Repeatable."),
+    ] = None,
+) -> None:
+    """Train one architecture to the end from fresh weights, and test it."""
+    if network is not None and architecture:
+        raise RaynasError("give --network or --architecture, not both")
+    with resumable(out, "Run the same command again to continue."):
+        from raynas import api
+        from raynas.pipeline.settings import as_arguments
+
+        changes = as_arguments(
+            {"space": space, "data": data},
+            {} if epochs is None else {"training.epochs": epochs},
+            pairs("--set", assignments),
+        )
+        result = api.retrain(run, architecture or network, **changes, out=out, address=address)
+    show_result(result)
+
+
+def export(
+    run: RunFolder,
+    network: Annotated[
+        int | None,
+        Option(help="Its number on the front. Default: the best retraining, or else network 0."),
+    ] = None,
+    format: Annotated[
+        str | None, Option(help="pt2 (torch.export, the default), safetensors or onnx.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="A new file. Default: in the run's exports/.")] = None,
+    space: SameSpace = None,
+) -> None:
+    """Save a network with its class names and preprocessing, checked against its logits."""
+    from raynas.exports import writing
+
+    print(writing.export(run, network, format=format, out=out, space=space))
+
+
+def report(run: RunFolder) -> None:
+    """Write a finished run's report.html anew: one page, which needs no other file."""
+    from raynas.api import write_report
+
+    print(write_report(run))
+
+
+def status(run: RunFolder) -> None:
+    """Say what a run is doing: its stage, workers, throughput and retries."""
+    from raynas.store.status import run_status
+
+    for name, value in run_status(run).items():
+        print(f"{name:<15} {value}")
