@@ -16,12 +16,12 @@ from tempfile import TemporaryDirectory
 from photos import write_photos
 from workloads import print_table
 
+CELLS = "--data {photos} --set data.size=16 --space nasbench201 --set scale.depth=1"
 CASES = {
     "digits": "--data digits",
     "photos": "--data {photos} --set data.size=16 --set scale.width=16 --epochs 15",
-    "cells": "--data {photos} --set data.size=16 --space nasbench201 --set scale.depth=1 --epochs 15",
-    "darts": "--data {photos} --set data.size=16 --space nasbench201 --set scale.depth=1 --epochs 10 "
-    "--method pc-darts --confirm 4",
+    "cells": f"{CELLS} --epochs 15",
+    "darts": f"{CELLS} --epochs 10 --method pc-darts --confirm 4",
     "budget": "--data {cifar} --set data.size=16 --set scale.width=8 --time 4m",
 }
 

@@ -150,3 +150,9 @@ def test_images_too_large_for_memory_are_refused_at_once_if_streaming_is_off(tmp
     pq.write_table(pa.table({"image": [b"x"] * rows, "label": np.arange(rows) % 2}), tmp_path / "t")
     with pytest.raises(RaynasError, match=r"lower data\.size"):
         load(tmp_path / "t", size=2048, stream=False)
+
+
+def test_an_image_past_the_limit_is_refused_by_its_header():
+    Image.new("1", (10_000, 8_910)).save(file := io.BytesIO(), "png")
+    with pytest.raises(RaynasError, match=r"huge\.png: it has more than 89 million pixels"):
+        decode(file.getvalue(), "huge.png", (8, 8))

@@ -58,6 +58,12 @@ def test_a_manifest_saved_by_excel_reads_like_a_clean_one(listed):
     assert (excel.fingerprint(), excel.classes) == (clean.fingerprint(), ["1", "2", "3"])
 
 
+def test_numbers_are_one_identity_however_a_spreadsheet_shows_them(listed):
+    text = listed.read_text().replace("003,1", '"1,500",1').replace("003,2", "1500.0,2.0")
+    listed.write_text(text)
+    assert load_database(settings(listed)).classes == ["1", "2", "1500"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -67,6 +73,7 @@ def test_a_manifest_saved_by_excel_reads_like_a_clean_one(listed):
         ("s2_3.png,003,2", "s2_3.png,3,5,2", "line 19 of .* more cells"),
         ("s2_3.png,003,2", "s2_3.png,003,3/4/2020", "the session '3/4/2020'"),
         ("s2_3.png,003,2", "s1_1.png,003,2", r"lists Palms/é 3/s1_1\.png twice"),
+        ("003,2", "1.23E+11,2", r"1\.23E\+11, which may have been rounded"),
         ("003,2", "003,1", r"identity 3 \(of Palms/é 3/s1_1\.png\) has no image in a later"),
         ("002,1", "002,2", "identity 2 .* has no image in the first session"),
     ],

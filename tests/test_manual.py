@@ -109,6 +109,8 @@ def test_a_page_s_blocks_run(page, workplace):
             Path("settings.yaml").write_text(code)
         elif kind == "python":
             vacate(re.search(r'out="(.*?)"', code))
+            if exported := re.search(r'"(\S+)/exports/', code):
+                raynas.export(exported[1])
             exec(code, names)
         else:
             for line in code.replace("\\\n", "").splitlines():

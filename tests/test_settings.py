@@ -85,3 +85,9 @@ def test_a_bad_space_setting_is_explained(space, scale, message):
 
 def test_a_scale_given_as_text_reaches_a_user_s_function_as_a_number():
     assert build_supernet("toys:chain", {"depth": "2"}, (1, 8, 8), 10, 0).space.size == 9
+
+
+def test_deep_nesting_is_refused(tmp_path):
+    (file := tmp_path / "deep.yaml").write_text("scale: " + "[" * 30_000 + "]" * 30_000)
+    with pytest.raises(RaynasError, match="nested more than 10 levels"):
+        read_settings(file)

@@ -80,7 +80,7 @@ class MixedCell(nn.Module):
         rest = rest.movedim(-1, 1)
         if node < self.graph.inputs and self.stride > 1:
             rest = functional.max_pool2d(rest, self.stride, ceil_mode=True)
-        return part.contiguous().movedim(-1, 1), rest
+        return part.movedim(-1, 1), rest
 
     def _join(self, mixed: Tensor | None, passed: Tensor | None, like: Tensor) -> Tensor:
         if mixed is None:

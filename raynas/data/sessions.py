@@ -146,8 +146,7 @@ def _listing(
     places: dict[tuple[Any, ...], _Sample] = {}
     listed: set[str] = set()
     for sample in samples:
-        identity = unicodedata.normalize("NFC", sample.identity)
-        identity = str(int(identity)) if identity.isdecimal() else identity  # spreadsheets drop 0s
+        identity = _plain(sample.identity, source)
         place = _natural(identity), identity, numbers[sample.session], sample.order
         if sample.name in listed:
             raise RaynasError(f"{source} lists {sample.name} twice; an image is of one session")
@@ -174,6 +173,18 @@ def _listing(
                 f"{source}; add its images, or remove the others"
             )
     return listing
+
+
+def _plain(identity: str, source: Path) -> str:
+    """A number without the leading zeros and separators that spreadsheets drop and add."""
+    if re.fullmatch(r"\d([.,]\d+)?E\+\d+", identity):
+        raise RaynasError(
+            f"{source} has the identity {identity}, which may have been rounded; format that "
+            "column as text"
+        )
+    if match := re.fullmatch(r"(\d{1,3}(?:[,.\s]\d{3})+|\d{1,18})(?:[.,]00?)?", identity):
+        return str(int(re.sub(r"\D", "", match[1])))
+    return unicodedata.normalize("NFC", identity)
 
 
 def _session_numbers(sessions: set[str | None], source: Path) -> dict[str | None, int]:

@@ -21,6 +21,8 @@ from raynas.supernet.supernet import to_channels_last
 
 _DOUBT = 1  # standard errors by which a training must be below the bar to be stopped
 
+Splits = tuple[Images, Images, Images]  # for training, calibration and validation
+
 
 def calibrate(network: nn.Module, images: Images, device: torch.device) -> dict[str, Tensor]:
     """Give the network the statistics of these images, as one batch, and return them."""
@@ -61,14 +63,14 @@ class Trial:
 
 def train_alone(
     network: nn.Module,
-    images: tuple[Images, Images, Images],
+    images: Splits,
     settings: TrainingSettings,
     bar: float,
     seed: int,
     scoring: ScoringSettings,
     device: torch.device,
 ) -> tuple[Trial, Tensor]:
-    """`images` are for training, calibration and validation. Also gives the validation logits."""
+    """Also gives the validation logits."""
     training, calibration, validation = images
     assert scoring.block
     trainer, results = Trainer(network, training, settings, seed, device), []
@@ -89,7 +91,7 @@ def train_alone(
 
 def time_alone(
     network: nn.Module,
-    images: tuple[Images, Images, Images],
+    images: Splits,
     settings: TrainingSettings,
     scoring: ScoringSettings,
     seconds: float,
