@@ -22,7 +22,8 @@ from raynas.discriminator.shrinker import Shrinker
 from raynas.engine.device import dedicate_process
 from raynas.engine.metrics import Score
 from raynas.pipeline.settings import parse_settings
-from raynas.searchers.finals import Finals, trust_in_supernet, winner_of
+from raynas.searchers.finals import Finals
+from raynas.searchers.judging import trust_in_supernet, winner_of
 from raynas.searchers.opinion import Opinion
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream

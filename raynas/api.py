@@ -3,23 +3,23 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynas.errors import RaynasError
 from raynas.pipeline import derived
 from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs, Passed, new_inputs, separate_data, stored_inputs
-from raynas.pipeline.job import Job
 from raynas.pipeline.result import Result
 from raynas.pipeline.settings import Settings, merged, parse_settings
 from raynas.pipeline.spaces import SpaceLike, space_name
-from raynas.report.page import write_page
-from raynas.report.study_page import write_study_page
 from raynas.space.space import Architecture
 from raynas.store.folder import Folder
 from raynas.store.lease import Lease
 from raynas.store.run import Run
 from raynas.study.ledger import Ledger, is_study
+
+if TYPE_CHECKING:
+    from raynas.pipeline.job import Job
 
 Location = str | os.PathLike[str]
 
@@ -69,7 +69,7 @@ def estimate(
 ) -> dict[str, float]:
     """`dry_run`, with the settings already parsed."""
     settings = _checked(settings)
-    job = Job(settings, new_inputs(settings, passed), display)
+    job = _job(settings, new_inputs(settings, passed), display)
     with job.connected(address):
         return job.estimate()
 
@@ -192,7 +192,7 @@ def retrain(
         changes["data"] = {"source": parsed.data.source}
         retrained = _continue(folder, changes, passed, address, progress)
     if not out:
-        write_page(result)
+        write_report(result)
     return retrained
 
 
@@ -233,9 +233,18 @@ def load(run: Location | Result, space: SpaceLike | None = None, *, data: Any = 
 
 def write_report(run: Location | Result) -> str:
     """Write a finished run's or a study's `report.html` anew. Returns where."""
+    from raynas.report.page import write_page  # matplotlib is slow to import
+    from raynas.report.study_page import write_study_page
+
     if not isinstance(run, Result) and is_study(folder := Folder(run)):
         return write_study_page(Ledger(folder))
     return write_page(load(run))
+
+
+def _job(settings: Settings, inputs: Inputs, display: Display) -> "Job":
+    from raynas.pipeline.job import Job  # with pymoo, which reading a run does not need
+
+    return Job(settings, inputs, display)
 
 
 def _create(
@@ -246,14 +255,14 @@ def _create(
     address: str | None,
     display: Display,
 ) -> Result:
-    job = Job(settings, inputs, display)
+    job = _job(settings, inputs, display)
     with job.connected(address):
         if settings.time:
             job.estimate()
         with Lease(folder, display.status):
             run = job.create_run(folder)
             job.complete(run)
-    write_page(result := Result(run, passed))
+    write_report(result := Result(run, passed))
     return result
 
 
@@ -263,11 +272,11 @@ def _continue(
     run = Run.open(folder)
     if run.manifest.statistics is None:
         settings, display = parse_settings(run.manifest.settings, changes), Display(progress)
-        job = Job(settings, stored_inputs(run, settings, passed), display)
+        job = _job(settings, stored_inputs(run, settings, passed), display)
         with Lease(folder, display.status):
             run = Run.open(folder)  # its last owner may have committed since
             run.commit()  # and from here on cannot
             with job.connected(address):
                 job.complete(run)
-        write_page(Result(run, passed))
+        write_report(Result(run, passed))
     return Result(run, passed)

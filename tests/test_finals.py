@@ -6,7 +6,8 @@ from test_shrinker import MACS, PATHS, SPACE, WORTH
 from toys import additive_space, cells, draw, supernet_of
 
 from raynas.engine.metrics import Score
-from raynas.searchers.finals import Finals, trust_in_supernet, winner_of
+from raynas.searchers.finals import Finals
+from raynas.searchers.judging import trust_in_supernet, winner_of
 from raynas.searchers.opinion import Opinion
 from raynas.space.limits import Feasible, Limits
 

@@ -1,5 +1,6 @@
 """The `raynas` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import gc
 import sys
 
 import typer
@@ -22,7 +23,12 @@ for command in (search, resume, status, retrain, export, report, latency, priors
 
 
 def main() -> None:
+    # torch and Ray bring half a million objects, which the collector would walk again and again
+    # during their import, and once more at the exit.
+    gc.set_threshold(100_000)
     try:
         app()
     except RaynasError as error:
         sys.exit(f"raynas: {error}")
+    finally:
+        gc.freeze()

@@ -13,6 +13,7 @@ from raynas.networks.blocks import without_affine
 from raynas.space.space import Space
 from raynas.supernet.cell import Cell, Zero
 from raynas.supernet.choice import Choice
+from raynas.supernet.probe import torch_threads
 from raynas.supernet.supernet import Supernet
 
 # An option made of these alone gives the same on every edge that leaves a node.
@@ -151,7 +152,7 @@ class Relaxation(nn.Module):
                 self._cells.append(MixedCell(cell, places, partial))
                 for parent, name in list(_holders(network, cell)):
                     parent._modules[name] = self._cells[-1]
-        with torch.no_grad():
+        with torch.no_grad(), torch_threads(1):
             self.weights = mixing()
             try:
                 self.eval()(torch.zeros(2, *supernet.shape))

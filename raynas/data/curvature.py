@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from scipy.ndimage import correlate1d
+import scipy
 
 from raynas.data.folders import Files
 from raynas.errors import RaynasError
@@ -24,7 +24,7 @@ def curvatures(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the Gaussian curvature at each point, with a pixel as the unit of length."""
 
     def filtered(x: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
-        return correlate1d(correlate1d(x, down, 0), across, 1)
+        return scipy.ndimage.correlate1d(scipy.ndimage.correlate1d(x, down, 0), across, 1)
 
     # The slope goes on past the border, which would otherwise be a sharp edge.
     padded = np.pad(np.asarray(depth, float), _REACH, "reflect", reflect_type="odd")

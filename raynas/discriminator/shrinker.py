@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveInt
-from scipy.stats import iqr, spearmanr
 
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
 from raynas.discriminator.labels import cost_bands, label_paths
@@ -65,7 +65,10 @@ def reliability_of(scores: list[Any], bands: np.ndarray) -> float:
     accuracy = np.array([score.accuracy for score in scores])
     for band in np.unique(bands):
         accuracy[bands == band] -= np.median(accuracy[bands == band])
-    longest, spread = max(len(score.trail) for score in scores), iqr(accuracy, scale="normal")
+    longest, spread = (
+        max(len(score.trail) for score in scores),
+        scipy.stats.iqr(accuracy, scale="normal"),
+    )
     gaps = [
         score.trail[longest // 2 - 1] - score.trail[-1]
         for score, offset in zip(scores, accuracy, strict=True)
@@ -107,7 +110,9 @@ class Shrinker:
         costs = rule.costs(self._space, paths)
         reliability = reliability_of([scores[p] for p in paths], cost_bands(costs, shrinking.bands))
         sizes = self._space.live_macs(paths)
-        trend = spearmanr(sizes, accuracy)[0] if np.ptp(sizes) and np.ptp(accuracy) else 0
+        trend = (
+            scipy.stats.spearmanr(sizes, accuracy)[0] if np.ptp(sizes) and np.ptp(accuracy) else 0
+        )
         # While small paths lead, the scores show what learns quickly, not what learns well.
         premature = shrinking.memory and not self._voters and trend < 0
         if shrank := bool(reliability >= shrinking.reliability and not premature):

@@ -25,7 +25,7 @@ from raynas.schema import Section, explain
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.space import LATENCY, Architecture, Space, as_paths
-from raynas.supernet.probe import FIXED, meter, scope_names
+from raynas.supernet.probe import FIXED, meter, scope_names, torch_threads
 from raynas.supernet.supernet import Supernet
 
 _REFERENCES = 8
@@ -148,13 +148,9 @@ def _bench(supernet: Supernet, settings: LatencySettings) -> Iterator[Tensor]:
             "latency.device=cuda, but this machine has no GPU; run `raynas latency` on one that "
             "has, and give its file as latency.table"
         )
-    threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads)
-    try:
+    with torch_threads(settings.threads):
         pixels = stream(0, "latency").random((settings.batch, *supernet.shape), np.float32)
         yield torch.tensor(pixels, device=settings.device)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _rounds() -> Iterator[int]:

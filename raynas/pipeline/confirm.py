@@ -12,7 +12,8 @@ from raynas.cluster.workers import Workers
 from raynas.pipeline.display import CONFIRMING, Display
 from raynas.pipeline.record import Record, read_confirmations, score_columns
 from raynas.pipeline.settings import Settings
-from raynas.searchers.finals import Role, Shortlist, clearly_above, winner_of
+from raynas.searchers.finals import Role, Shortlist
+from raynas.searchers.judging import clearly_above, winner_of
 from raynas.space.space import Path
 from raynas.store.run import put_arrays, put_table
 

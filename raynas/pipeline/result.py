@@ -22,7 +22,7 @@ from raynas.pipeline.front import read_front
 from raynas.pipeline.inputs import Passed, price, rebuild_supernet, reload_dataset, stored_latency
 from raynas.pipeline.record import read_confirmations, read_evaluations
 from raynas.pipeline.settings import parse_settings
-from raynas.searchers.finals import winner_of
+from raynas.searchers.judging import winner_of
 from raynas.space.genotypes import Genotype
 from raynas.space.space import Architecture
 from raynas.store.run import Run

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raynas.pipeline.result import Result
-from raynas.searchers.finals import clearly_above, trust_in_supernet, winner_of
+from raynas.searchers.judging import clearly_above, trust_in_supernet, winner_of
 
 ROLES = {
     "supernet": "the supernet's pick",

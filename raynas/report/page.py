@@ -15,7 +15,7 @@ from raynas.report import charts
 from raynas.report.drawings import drawn
 from raynas.report.heat_maps import heat_maps
 from raynas.report.rendering import render
-from raynas.searchers.finals import winner_of
+from raynas.searchers.judging import winner_of
 
 _COLOURS = 13
 

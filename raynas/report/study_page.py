@@ -6,11 +6,11 @@ from itertools import cycle, product
 from typing import Any
 
 import numpy as np
+import scipy
 import yaml
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
-from scipy.special import ndtri
 
 from raynas.report.charts import Rows, chart
 from raynas.report.rendering import render
@@ -72,10 +72,12 @@ def _roc(axes: Axes, rows: Rows) -> None:
 @chart
 def _det(axes: Axes, rows: Rows) -> None:
     def deviates(row: Any) -> np.ndarray:
-        return ndtri(np.clip([row["roc_far"], 1 - np.array(row["roc_tar"])], 1e-9, 1 - 1e-9))
+        return scipy.special.ndtri(
+            np.clip([row["roc_far"], 1 - np.array(row["roc_tar"])], 1e-9, 1 - 1e-9)
+        )
 
     _lines(axes, rows, deviates)
-    ticks, names = ndtri(_DET_TICKS), [f"{100 * tick:g}%" for tick in _DET_TICKS]
+    ticks, names = scipy.special.ndtri(_DET_TICKS), [f"{100 * tick:g}%" for tick in _DET_TICKS]
     axes.set_xticks(ticks, names)
     axes.set_yticks(ticks, names)
     ends = ticks[[0, -1]]

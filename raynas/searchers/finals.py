@@ -1,7 +1,7 @@
-"""Choosing the few paths that are trained stand-alone, and judging the supernet by the results."""
+"""Choosing the few paths that are trained stand-alone."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from raynas.space.limits import Feasible, Limits
 from raynas.space.space import Path, Space
 
 Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random"]
-Trust = Literal["misled", "undecided", "borne out"]
-
-NOISE = 2  # standard errors within which two accuracies are not told apart
 
 
 class Shortlist:
@@ -77,26 +74,3 @@ class Finals(Shortlist):
     def _waste(self, path: Path) -> float:
         """A path with idle edges would only repeat the one without them."""
         return float(self._pruned(path) != path)
-
-
-def clearly_above(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Of two results with `accuracy` and `standard_error`."""
-    noise = np.hypot(first["standard_error"], second["standard_error"])
-    return bool(first["accuracy"] - second["accuracy"] > NOISE * noise)
-
-
-def winner_of(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    return max(results, key=lambda row: (not row["stopped"], row["accuracy"], -row["loss"]))
-
-
-def trust_in_supernet(results: Sequence[Mapping[str, Any]]) -> Trust:
-    """Misled if its pick is clearly beaten by a path that it rated no higher. Otherwise borne out
-    if the pick clearly beats another.
-    """
-    pick = next(row for row in results if row["role"] == "supernet")
-    rating = pick["supernet_accuracy"]  # None after a differentiable search, whose pick is its top
-    lower = [row for row in results if rating is None or row["supernet_accuracy"] <= rating]
-    if clearly_above(winner_of(lower), pick):
-        return "misled"
-    beaten = any(row["stopped"] or clearly_above(pick, row) for row in results)
-    return "borne out" if beaten else "undecided"

@@ -1,8 +1,7 @@
 """A Gaussian process small and quick enough to refit for every suggestion."""
 
 import numpy as np
-from scipy.linalg import cholesky, lapack
-from scipy.optimize import minimize
+import scipy
 
 NOISE = 0.01  # its variance beside the signal's, before any data is seen
 SPREAD = 0.7  # the prior's standard deviation on the logs of the weights and of the noise
@@ -21,10 +20,10 @@ class GaussianProcess:
         self._points = points * self._scales
         self._noise = NOISE * np.exp(tuning[-1]) + 1e-6
         self._kernel = _kernel(self._points, self._points)
-        factor = cholesky(
+        factor = scipy.linalg.cholesky(
             self._kernel + self._noise * np.eye(len(points)), True, check_finite=False
         )
-        self._whiten = lapack.dtrtri(factor, lower=True)[0]
+        self._whiten = scipy.linalg.lapack.dtrtri(factor, lower=True)[0]
         self._whitened = self._whiten @ values
 
     def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +62,7 @@ def most_probable_tuning(points: np.ndarray, values: np.ndarray, groups: np.ndar
 
     start = np.zeros(groups.max() + 3)
     options = {"maxiter": 6, "maxfun": 8}
-    found = minimize(
+    found = scipy.optimize.minimize(
         objective,
         start,
         jac=True,

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
-from scipy.stats import rankdata
+import scipy
 
 from raynas.searchers.features import Features
 from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
@@ -39,7 +38,9 @@ class Opinion:
         paths = self.ranking[:: len(self.ranking) // _MODELLED + 1]
         self._features = features = Features(self.space)
         points = features(self.space.pruned(paths))
-        merits = ndtri((rankdata([scores[path].accuracy for path in paths]) - 0.5) / len(paths))
+        merits = scipy.special.ndtri(
+            (scipy.stats.rankdata([scores[path].accuracy for path in paths]) - 0.5) / len(paths)
+        )
         some = slice(None, None, len(paths) // _TUNED_ON + 1)
         tuning = most_probable_tuning(points[some], merits[some], features.groups)
         self._model = GaussianProcess(points, merits, features.groups, tuning)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.special import ndtri
-from scipy.stats import rankdata
+import scipy
 
 from raynas.searchers.features import Features
 from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
@@ -123,6 +122,6 @@ class Surrogate:
 
 def _merits(objective: np.ndarray, ranked: bool, alone: bool) -> np.ndarray:
     """Standardised, higher better. Ranks tame outliers, and their log spreads out the best."""
-    shares = (rankdata(objective) - 0.5) / len(objective)
-    merits = -(np.log(shares) if alone else ndtri(shares) if ranked else objective)
+    shares = (scipy.stats.rankdata(objective) - 0.5) / len(objective)
+    merits = -(np.log(shares) if alone else scipy.special.ndtri(shares) if ranked else objective)
     return (merits - merits.mean()) / (merits.std() or 1) + PESSIMISM * alone

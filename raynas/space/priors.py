@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 import networkx as nx
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from scipy.stats import rankdata
 
 from raynas.errors import RaynasError
 from raynas.schema import Section, explain
@@ -107,7 +107,7 @@ class Prior(BaseModel):
         best = np.argsort(-values, kind="stable")[: max(round(settings.top * len(values)), 1)]
         weights, rows = np.ones(len(best)), space.rows(paths)[best]
         if settings.weighted:
-            weights = 1.5 - (rankdata(-values[best]) - 1) / max(len(best) - 1, 1)
+            weights = 1.5 - (scipy.stats.rankdata(-values[best]) - 1) / max(len(best) - 1, 1)
         hot = {
             choice: states_on(graph, choice, rows)[:, None] == np.arange(len(states))
             for choice, states in graph.nodes("states")

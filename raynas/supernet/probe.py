@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from raynas.errors import RaynasError
 from raynas.supernet.cell import Cell, flow
@@ -22,6 +23,16 @@ Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation
 FIXED = "fixed"
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def probe(
     network: nn.Module,
     shape: tuple[int, ...],
@@ -30,8 +41,9 @@ def probe(
     """The MACs spent directly within each scope, and the shape of the output for one image."""
     device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
     images = torch.zeros(1, *shape, device=device).to(memory_format=layout)
-    with FlopCounterMode(display=False) as counter:
-        macs, output = meter(network, images, lambda: counter.get_total_flops() // 2)
+    # Outside inference mode, composite operators decompose. For one image, threads only wait.
+    with torch.inference_mode(False), torch_threads(1), _Flops() as counter:
+        macs, output = meter(network, images, lambda: counter.total // 2)
     if not isinstance(output, Tensor):
         raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
     return macs, tuple(output.shape[1:])
@@ -61,6 +73,22 @@ def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]
         scope: " > ".join(f"{places[choice]}={choice.names[i]}" for choice, i in scope) or FIXED
         for scope in scopes
     }
+
+
+class _Flops(TorchDispatchMode):
+    """torch's formulas without its counter, which tracks every module and imports the compiler."""
+
+    total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=output)
+        return output
 
 
 class _Visitor:
