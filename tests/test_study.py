@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +21,7 @@ from raynas.biometrics.measures import cosine, measure
 from raynas.cli import app
 from raynas.data.splits import TEST
 from raynas.engine.device import as_input
+from raynas.evaluation import resume_study
 from raynas.networks.blocks import conv_norm_relu
 from raynas.study.ledger import Ledger
 from raynas.study.tables import tables
@@ -92,6 +94,7 @@ def test_a_study_compares_every_kind_of_model_and_resumes(searched, palms, tmp_p
         patch.setattr(Ledger, "add", interrupt)
         raynas.evaluate(palms, models, out=out, **QUICK)
     [(first, written)] = [(file, file.stat().st_mtime_ns) for file in out.glob("rows/*")]
+    assert "1 of 4" in CliRunner().invoke(app, ["status", str(out)]).output
     assert "searched: mine" in CliRunner().invoke(app, ["resume", str(out)]).output
     results = raynas.evaluate(palms, "compcode", protocols=["separate", "mixed"], out=out, **QUICK)
     assert first.stat().st_mtime_ns == written
@@ -114,7 +117,7 @@ def test_a_study_compares_every_kind_of_model_and_resumes(searched, palms, tmp_p
     (out / "report.html").unlink()
     raynas.write_report(out)
     assert (out / "report.html").read_text().count("<img") == 6
-    with pytest.raises(RaynasError, match="holds results with another recipe"):
+    with pytest.raises(RaynasError, match="holds results with recipe=default, not paper"):
         raynas.evaluate(palms, "rloc", out=out, **QUICK, recipe="paper")
 
 
@@ -156,3 +159,10 @@ def test_bad_input_is_refused_before_anything_is_written(palms, tmp_path, model,
     with pytest.raises(RaynasError, match=message):
         raynas.evaluate(palms, model, out=tmp_path / "out", **QUICK | changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stored_study_of_format_1_opens(tmp_path):
+    shutil.copytree(Path(__file__).parent / "stored/study-1", out := tmp_path / "study")
+    [row] = resume_study(out).to_pylist()
+    assert (row["model"], row["database"], row["arr"]) == ("compcode", "palms", 1)
+    assert (out / "tables/eer-separate.tex").exists()

@@ -83,3 +83,14 @@ def test_weights_load_from_a_file_or_in_another_program_s_order(tmp_path):
     torch.save(state, pickled := tmp_path / "w.pth")
     with pytest.raises(RaynasError, match="pickle"):
         zoo.create("fairnas-c", 7, pickled)
+
+
+def test_hub_weights_come_by_name_and_a_failure_names_the_way_out(tmp_path, monkeypatch):
+    state = zoo.create("mnasnet").network.state_dict()
+    save_file(state, file := tmp_path / "model.safetensors")
+    hub = {("timm/mnasnet_100.rmsp_in1k", "model.safetensors"): file}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *place: hub[place])
+    loaded = zoo.create("mnasnet", 5, weights=True).network
+    assert torch.equal(loaded.conv_stem.weight, state["conv_stem.weight"])
+    with pytest.raises(RaynasError, match=r"cannot download .*resnet18.* --no-pretrained"):
+        zoo.create("resnet18", weights=True)

@@ -75,7 +75,13 @@ def report(run: RunFolder) -> None:
 
 def status(run: RunFolder) -> None:
     """Say what a run is doing: its stage, workers, throughput and retries."""
+    from raynas.store.folder import Folder
     from raynas.store.status import run_status
+    from raynas.study.ledger import Ledger, is_study
 
+    if is_study(folder := Folder(run)):
+        ledger = Ledger(folder)
+        print(f"{len(ledger.results())} of {len(ledger.asked())} rows are done")
+        return
     for name, value in run_status(run).items():
         print(f"{name:<15} {value}")

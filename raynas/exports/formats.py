@@ -42,7 +42,9 @@ def as_onnx(module: nn.Module, about: dict[str, Any], blank: Callable[[], nn.Mod
         import onnxruntime
         import onnxscript  # noqa: F401  torch's exporter needs it
     except ImportError:
-        raise RaynasError("ONNX needs onnxscript and onnxruntime: pip install '.[onnx]'") from None
+        raise RaynasError(
+            "ONNX needs two more packages: pip install onnxscript onnxruntime"
+        ) from None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -37,8 +37,8 @@ class Ledger:
             for name, value in request["method"].items():
                 if method[name] != value and self._rows:
                     raise RaynasError(
-                        f"{self.folder.location} holds results with another {name}; choose a new "
-                        "folder"
+                        f"{self.folder.location} holds results with {name}={value}, not "
+                        f"{method[name]}; choose a new folder"
                     )
         for key in KEYS[:2]:
             signatures = {row[key]: row[f"{key}_signature"] for row in wanted}
@@ -69,10 +69,12 @@ class Ledger:
         self.folder.write(f"rows/{name}.json", json.dumps(row).encode())
         self._rows[_key(row)] = row
 
+    def asked(self) -> list[tuple[str, ...]]:
+        return list({tuple(key): None for request in self.requests for key in request["rows"]})
+
     def results(self) -> pa.Table:
         """In the order in which they were asked for."""
-        keys = dict.fromkeys(tuple(key) for request in self.requests for key in request["rows"])
-        table = pa.Table.from_pylist([self._rows[key] for key in keys if key in self._rows])
+        table = pa.Table.from_pylist([self._rows[key] for key in self.asked() if self.has(*key)])
         return table.select([name for name in table.column_names if "signature" not in name])
 
     def _read(self, kind: str) -> list[Row]:

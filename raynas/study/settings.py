@@ -68,8 +68,9 @@ class StudySettings(Method):
 
     def method(self) -> dict[str, Any]:
         """With the recipe written out, so that `3` and `"3"` are the same."""
-        shared = self.model_dump(mode="json", include=set(Method.model_fields))
-        return shared | {"training": self.training_settings().model_dump(mode="json")}
+        shared = self.model_dump(mode="json", include=Method.model_fields.keys() - {"training"})
+        training = self.training_settings().model_dump(mode="json")
+        return shared | {f"training.{name}": value for name, value in training.items()}
 
 
 SETTABLE = (*Method.model_fields, "device", "threads", "data")

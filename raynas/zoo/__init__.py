@@ -31,7 +31,7 @@ def create(
     try:
         network = model.build(classes)
     except ModuleNotFoundError as error:
-        raise RaynasError(f"{name} needs {error.name}: pip install '.[zoo]'") from None
+        raise RaynasError(f"{name} needs {error.name}: pip install timm") from None
     if weights is True:
         if not model.hub:
             raise RaynasError(f"the model hub has no weights for {name}; give a file")
