@@ -22,8 +22,9 @@ def network(channels, classes, width=16):
 
 
 if __name__ == "__main__":
+    out = sys.argv[1] if sys.argv[1:] else "runs/own-space"
     result = raynas.search(
-        network, "digits", limits={"macs": "400k"}, training={"epochs": 20}, out=sys.argv[1]
+        network, "digits", limits={"macs": "400k"}, training={"epochs": 20}, out=out
     )
     for found in result.front:
         print(f"{found.accuracy:.1%} with {found.macs:,} MACs: {found.architecture}")

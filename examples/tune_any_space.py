@@ -26,12 +26,13 @@ param_space = {
 goals = {"metric": ["accuracy", "leaves"], "mode": ["max", "min"]}
 searcher = raynas.tune.PDNASSearch(**goals, seed=0)
 
+out = sys.argv[1] if sys.argv[1:] else "runs/tune"
 with raynas.connect():
     results = tune.Tuner(
         train,
         param_space=param_space,
         tune_config=tune.TuneConfig(search_alg=searcher, num_samples=30, reuse_actors=True),
-        run_config=tune.RunConfig(storage_path=str(Path(sys.argv[1]).absolute()), verbose=0),
+        run_config=tune.RunConfig(storage_path=str(Path(out).absolute()), verbose=0),
     ).fit()
 
 for trial in raynas.tune.pareto_front(results, **goals):

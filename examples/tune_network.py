@@ -13,6 +13,7 @@ trainable = raynas.tune.train_paths(
 )
 searcher = raynas.tune.PDNASSearch(trainable.space, limits={"macs": "300k"}, seed=0)
 
+out = sys.argv[1] if sys.argv[1:] else "runs/tune"
 with raynas.connect():
     results = tune.Tuner(
         trainable,
@@ -25,7 +26,7 @@ with raynas.connect():
             num_samples=10,
             reuse_actors=True,
         ),
-        run_config=tune.RunConfig(storage_path=str(Path(sys.argv[1]).absolute()), verbose=0),
+        run_config=tune.RunConfig(storage_path=str(Path(out).absolute()), verbose=0),
     ).fit()
 
 best = results.get_best_result()

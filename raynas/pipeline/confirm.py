@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raynas.cluster.workers import Workers
 from raynas.pipeline.display import CONFIRMING, Display
+from raynas.pipeline.duration import AIM
 from raynas.pipeline.record import Record, read_confirmations, score_columns
 from raynas.pipeline.settings import Settings
 from raynas.searchers.finals import Role, Shortlist
@@ -43,7 +44,8 @@ class Confirmation:
         self._display.reach(CONFIRMING, 0, confirm.trainings + confirm.random)
         self._record.commit(largest=json.dumps(self._space.architecture(finals.largest)))
         while paths := finals.ask(min(confirm.parallel, confirm.trainings - len(self._results))):
-            if self._is_too_late(paths):
+            # The first two are the baselines. Later ones leave time for the random paths.
+            if self._is_too_late(paths, confirm.random * (len(self._results) > 1)):
                 break
             self._round(paths, list(map(finals.role, paths)))
             finals.tell(paths, [self._expected(self._results[path]) for path in paths])
@@ -57,14 +59,16 @@ class Confirmation:
             self._round(peers, ["random"] * len(peers))
         self._display.reach(CONFIRMING, len(self._results), len(self._results))
 
-    def _is_too_late(self, paths: Sequence[Path]) -> bool:
-        """Whether these would overrun the budget, at the pace of the finalists so far."""
+    def _is_too_late(self, paths: Sequence[Path], others: int = 0) -> bool:
+        """Whether these and so many more would overrun the budget, at the pace of the finalists so far."""
         new = sum(path not in self._recorded for path in paths)
         if not (self._settings.time and self._results and new):
             return False
         self._record.spend_on("confirming")
         each = self._record.seconds["confirming"] / len(self._results)
-        return sum(self._record.seconds.values()) + new * each > self._settings.time
+        return (
+            sum(self._record.seconds.values()) + (new + others) * each > AIM * self._settings.time
+        )
 
     def _round(self, paths: Sequence[Path], roles: Sequence[Role]) -> None:
         confirm, pool = self._settings.confirm, self._workers.pool

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+AIM = 0.97  # the share of a budget that is planned for; the rest is for imports and the report
+
 _PART = r"(\d+\.?\d*|\.\d+) *(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) *"
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 

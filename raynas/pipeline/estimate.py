@@ -11,7 +11,7 @@ import numpy as np
 
 from raynas.cluster.workers import Workers
 from raynas.errors import RaynasError
-from raynas.pipeline.duration import format_duration
+from raynas.pipeline.duration import AIM, format_duration
 from raynas.pipeline.settings import Settings
 from raynas.pipeline.stages import paths_to_score, stage_bounds
 from raynas.pipeline.tuning import confirm_epochs
@@ -21,10 +21,9 @@ from raynas.space.sampling import paths_in_a_step, training_paths
 from raynas.space.shrunk import Shrunk
 
 _SECONDS = 1.5  # of each warm-up and each timing
-# Fitted to the runs of docs/performance.md. The first two are in seconds.
-_STAGE, _FINISH = 0.5, 3.0
+_STAGE, _FINISH = 0.5, 3.0  # seconds for a discriminator, and for the front and the report
 _RUN_TO_THE_END = 0.6  # the share of the later finalists that is not stopped early
-_SCORING_SHARE, _AIM = 0.3, 0.95  # of a budget
+_SCORING_SHARE = 0.3  # of a budget
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def fitted(settings: Settings, pace: Pace) -> Settings:
     is too long, fewer finalists.
     """
     assert settings.time
-    budget, fixed = _AIM * settings.time, bool(settings.origin) or settings.method == "random"
+    budget, fixed = AIM * settings.time, bool(settings.origin) or settings.method == "random"
     if (
         excess := pace.seconds(_with_epochs(settings, 10**4))["scoring"] / (_SCORING_SHARE * budget)
     ) > 1:
@@ -134,8 +133,8 @@ def fitted(settings: Settings, pace: Pace) -> Settings:
             break
         if trainings <= (not settings.is_one_shot):
             raise RaynasError(
-                f"time={format_duration(budget / _AIM)} is too short: the least that this run can "
-                f"take is about {format_duration(total(shortest) / _AIM)}; raise it, or lower "
+                f"time={format_duration(budget / AIM)} is too short: the least that this run can "
+                f"take is about {format_duration(total(shortest) / AIM)}; raise it, or lower "
                 "data.size or the scale"
             )
         fewer = {"trainings": trainings - 1, "random": min(random, trainings // 4)}

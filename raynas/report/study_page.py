@@ -10,7 +10,7 @@ import scipy
 import yaml
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter, ScalarFormatter
+from matplotlib.ticker import PercentFormatter
 
 from raynas.report.charts import Rows, chart
 from raynas.report.rendering import render
@@ -56,7 +56,7 @@ def _lines(axes: Axes, rows: Rows, points: Any) -> None:
 def _cmc(axes: Axes, rows: Rows) -> None:
     _lines(axes, rows, lambda row: (np.arange(len(row["cmc"])) + 1, row["cmc"]))
     axes.set(xlabel="Rank", ylabel="Identification rate", xscale="log")
-    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
