@@ -7,6 +7,8 @@ Embeddings are random, of 1,280 values. Images are noise, since no step's time d
 
 import argparse
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -24,6 +26,12 @@ def timed(work):
     before, began = process_kb("VmRSS"), time.perf_counter()
     work()
     return time.perf_counter() - began, (process_kb("VmHWM") - before) / 1e3
+
+
+def apart(function, argument):
+    """In a new process, which has no freed memory to use again."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, argument).result()
 
 
 def embeddings(count):
@@ -55,10 +63,10 @@ def main():
     parser.add_argument("--models", nargs="*", choices=BASELINES, default=["compcode"])
     models = parser.parse_args().models
     results = {
-        "All measures from embeddings": (small := raynas_measures(6000)),
-        "The same, 10 times the pairs": (large := raynas_measures(19_000)),
-        "scikit-learn's ROC alone": sklearn_roc(6000),
-    } | {name: baseline(name) for name in models}
+        "All measures from embeddings": (small := apart(raynas_measures, 6000)),
+        "The same, 10 times the pairs": (large := apart(raynas_measures, 19_000)),
+        "scikit-learn's ROC alone": apart(sklearn_roc, 6000),
+    } | {name: apart(baseline, name) for name in models}
     print_table(
         [
             {"Work": n, "Seconds": f"{s:.1f}", "Further MB": f"{mb:.0f}"}

@@ -88,7 +88,9 @@ def test_competitive_code_finds_a_dark_line_s_direction(direction):
     assert orientations(255 - image)[0, 16, 16] != direction
 
 
-def test_competitive_code_is_the_angular_distance_at_the_best_shift():
+@pytest.mark.parametrize("vnni", {False, torch.cpu._is_vnni_supported()})
+def test_competitive_code_is_the_angular_distance_at_the_best_shift(vnni, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
     images = torch.tensor(np.stack([palm(1, noise=3), palm(2, noise=3)]))
     a, b = orientations(images).numpy()
     distances = []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raynas.biometrics.filters import WINDOW, axes, gabors, responses
+from raynas.biometrics.filters import WINDOW, axes, gabors, in_parts, responses
 from raynas.biometrics.measures import Rows, Similarity
 
 _STEP = 4  # pixels between codes
@@ -21,16 +21,14 @@ _STEP = 4  # pixels between codes
 
 def orientations(images: Tensor) -> Tensor:
     """Competitive Code's (Kong and Zhang, 2004), from 0 to 5, with omega = 0.5 and kappa = 2."""
-    return _sampled(images, gabors(6, 0.5 / (2 * math.pi), 4, 2), lambda x: x.min(1).indices)
+    return _sampled(images, gabors(6, 0.5 / (2 * math.pi), 4, 2), lambda x: x.min(1).indices.char())
 
 
 def competitive_code(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
     """One minus the angular distance, which is the Hamming distance of three bits."""
 
     def bits(images: Tensor) -> Tensor:
-        turned = (
-            orientations(images)[:, None] - torch.arange(3, device=images.device)[:, None, None]
-        )
+        turned = orientations(images)[:, None] - images.new_tensor([0, 1, 2]).char()[:, None, None]
         return _signs(turned % 6 < 3)
 
     return _hamming(bits(probes), bits(templates), shift)
@@ -68,7 +66,7 @@ def rloc(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
 
 def _sampled(images: Tensor, filters: Tensor, code: Callable[[Tensor], Tensor]) -> Tensor:
     grid = slice(_STEP // 2, None, _STEP)
-    return torch.cat([code(responses(x, filters)[..., grid, grid]) for x in images.split(8)])
+    return in_parts(lambda part: code(responses(part, filters)[..., grid, grid]), images, 8)
 
 
 def _signs(bits: Tensor) -> Tensor:
@@ -82,15 +80,18 @@ def _hamming(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
 
 def _best_shift(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
     """The largest mean, over the codes that overlap, of the dot product."""
-    reach, side, enrolled = shift // _STEP, probes.shape[-1], templates.flatten(1).float()
+    # With VNNI, products of bytes are five times as fast as of floats, and as exact.
+    as_bytes = probes.is_cpu and torch.cpu._is_vnni_supported()
+    kind, multiply = (torch.int8, torch._int_mm) if as_bytes else (torch.float32, torch.mm)
+    reach, side, enrolled = shift // _STEP, probes.shape[-1], templates.flatten(1).to(kind)
 
     def similarity(rows: np.ndarray, columns: Rows) -> np.ndarray:
-        padded, others = functional.pad(probes[rows].float(), [reach] * 4), enrolled[columns].T
-        best = padded.new_full((len(rows), others.shape[1]), -math.inf)
+        padded, others = functional.pad(probes[rows].to(kind), [reach] * 4), enrolled[columns].T
+        best = padded.new_full((len(rows), others.shape[1]), -math.inf, dtype=torch.float32)
         for down, across in product(range(2 * reach + 1), repeat=2):
             moved = padded[..., down : down + side, across : across + side].flatten(1)
             overlap = (side - abs(down - reach)) * (side - abs(across - reach))
-            torch.maximum(best, (moved @ others).div_(overlap), out=best)
+            torch.maximum(best, multiply(moved, others) / overlap, out=best)
         return best.numpy(force=True)
 
     return similarity

@@ -1,6 +1,7 @@
 """Banks of line filters for 128x128 palm regions. A dark line gives the smallest response."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,3 +41,12 @@ def responses(images: Tensor, filters: Tensor) -> Tensor:
     padded -= padded.mean((2, 3), keepdim=True)
     product = torch.fft.rfft2(padded) * torch.fft.rfft2(filters, _PADDED).conj()
     return torch.fft.irfft2(product, _PADDED)[..., :SIDE, :SIDE].round()
+
+
+def in_parts(function: Callable[[Tensor], Tensor], images: Tensor, size: int) -> Tensor:
+    """Into one tensor: many small results between large temporaries would fragment the heap."""
+    first = function(images[:size])
+    result = first.new_empty(len(images), *first.shape[1:])
+    for start in range(0, len(images), size):
+        result[start : start + size] = function(images[start : start + size]) if start else first
+    return result

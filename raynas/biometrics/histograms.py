@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raynas.biometrics.filters import SIDE, gabors, responses
+from raynas.biometrics.filters import SIDE, gabors, in_parts, responses
 from raynas.biometrics.measures import Rows, Similarity
 
 _TUNED_ON, _VOCABULARY = 64, 128  # PalmNet's templates, and its codes for each map
@@ -20,13 +20,14 @@ def lldp(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
     """
 
     def encoded(images: Tensor) -> Tensor:
-        parts = (responses(part, gabors(12)) for part in images.split(4))
-        return torch.cat([(12 * x.max(1).indices + x.min(1).indices).byte() for x in parts])
+        x = responses(images, filters)
+        return (12 * x.max(1).indices + x.min(1).indices).byte()
 
     def features(codes: Tensor) -> Tensor:
-        return torch.cat([_counted(x, 16, 144).sqrt_() / SIDE for x in codes.split(64)])
+        return in_parts(lambda part: _counted(part, 16, 144).sqrt_() / SIDE, codes, 64)
 
-    own, enrolled, step = encoded(probes), features(encoded(templates)), 2 * shift // 3
+    filters, step = gabors(12), 2 * shift // 3
+    own, enrolled = in_parts(encoded, probes, 4), features(in_parts(encoded, templates, 4))
     places = [(torch.arange(SIDE) + by).clamp(0, SIDE - 1) for by in {-step, 0, step}]
 
     def similarity(rows: np.ndarray, columns: Rows) -> np.ndarray:
@@ -64,11 +65,11 @@ def palmnet(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
     )
 
     def features(images: Tensor) -> Tensor:
-        words = (ranks.gather(1, encoded(x).flatten(1)).view(-1, SIDE, SIDE) for x in images)
-        counts = (_counted(x, 23, _VOCABULARY + 1).view(-1, _VOCABULARY + 1) for x in words)
-        return torch.stack([x[:, :-1].flatten().short() for x in counts])
+        words = ranks.gather(1, encoded(images[0]).flatten(1)).view(-1, SIDE, SIDE)
+        counts = _counted(words, 23, _VOCABULARY + 1).view(1, -1, _VOCABULARY + 1)
+        return counts[..., :-1].flatten(1).short()
 
-    own, enrolled = features(probes), features(templates)
+    own, enrolled = in_parts(features, probes, 1), in_parts(features, templates, 1)
 
     def similarity(rows: np.ndarray, columns: Rows) -> np.ndarray:
         left = own[rows].float()

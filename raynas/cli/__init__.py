@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 for command in (search, resume, status, retrain, export, report, latency, priors, evaluate, zoo):
-    app.command()(command)  # type: ignore[type-var]
+    app.command()(command)
 
 
 def main() -> None:

@@ -60,7 +60,7 @@ class Confirmation:
         self._display.reach(CONFIRMING, len(self._results), len(self._results))
 
     def _is_too_late(self, paths: Sequence[Path], others: int = 0) -> bool:
-        """Whether these and so many more would overrun the budget, at the pace of the finalists so far."""
+        """Whether these and some more would overrun the budget, at the finalists' pace so far."""
         new = sum(path not in self._recorded for path in paths)
         if not (self._settings.time and self._results and new):
             return False
