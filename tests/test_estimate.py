@@ -1,5 +1,6 @@
 """Time estimates, and schedules that fit a budget."""
 
+import numpy as np
 import pytest
 from toys import SMALL, chain
 
@@ -70,3 +71,19 @@ def test_a_run_stores_its_fitted_schedule_and_starts_no_finalist_too_late(
     result = raynas.search(chain, "digits", out=tmp_path, **SMALL | changes)
     assert result.settings.training.epochs == 4  # of 19 steps of 20 s
     assert len(result.confirmations) == 1
+
+
+def test_a_dry_run_foresees_that_an_easy_task_needs_few_finalists(cluster, monkeypatch):
+    monkeypatch.setattr(estimate, "_SECONDS", 0.05)
+    rehearse, paces = estimate.rehearse, []
+
+    def spy(*arguments):
+        paces.append(rehearse(*arguments))
+        return paces[-1]
+
+    monkeypatch.setattr("raynas.pipeline.job.rehearse", spy)
+    labels = np.arange(300) % 2
+    images = np.random.default_rng(0).random((300, 8, 8)) / 2 + labels[:, None, None] / 2
+    seconds = raynas.dry_run(chain, (images, labels), **SMALL | {"confirm": {"trainings": 10}})
+    assert paces[0].easy
+    assert min(seconds.values()) > 0

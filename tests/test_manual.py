@@ -66,6 +66,7 @@ def workplace(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(api, "_create", lambda f, settings, *rest: create(f, tiny(settings), *rest))
     monkeypatch.setattr("raynas.pipeline.job.fitted", lambda settings, pace: settings)
     monkeypatch.setattr(estimate, "_SECONDS", 0.02)
+    monkeypatch.setattr(estimate, "_LONGEST_TRIAL", 0)
     monkeypatch.setattr("raynas.engine.latency._SECONDS", 0)
     monkeypatch.setitem(RECIPES["default"], "epochs", 1)
 

@@ -14,7 +14,7 @@ from raynas.pipeline.duration import AIM
 from raynas.pipeline.record import Record, read_confirmations, score_columns
 from raynas.pipeline.settings import Settings
 from raynas.searchers.finals import Role, Shortlist
-from raynas.searchers.judging import clearly_above, winner_of
+from raynas.searchers.judging import is_unbeatable, winner_of
 from raynas.space.space import Path
 from raynas.store.run import put_arrays, put_table
 
@@ -50,9 +50,7 @@ class Confirmation:
             self._round(paths, list(map(finals.role, paths)))
             finals.tell(paths, [self._expected(self._results[path]) for path in paths])
             winner = winner_of(list(self._results.values()))
-            # Even a faultless network would be within noise of it.
-            unbeatable = not clearly_above({**winner, "accuracy": 1}, winner)
-            if confirm.stop_early and unbeatable and len(self._results) > 1:
+            if confirm.stop_early and is_unbeatable(winner) and len(self._results) > 1:
                 break
         peers = finals.peers(self._space.path(json.loads(winner["architecture"])), confirm.random)
         if not self._is_too_late(peers):

@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from raynas.pipeline.duration import AIM, format_duration
 from raynas.pipeline.settings import Settings
 from raynas.pipeline.stages import paths_to_score, stage_bounds
 from raynas.pipeline.tuning import confirm_epochs
+from raynas.searchers.judging import is_unbeatable
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.sampling import paths_in_a_step, training_paths
@@ -22,7 +23,8 @@ from raynas.space.shrunk import Shrunk
 
 _SECONDS = 1.5  # of each warm-up and each timing
 _STAGE, _FINISH = 0.5, 3.0  # seconds for a discriminator, and for the front and the report
-_RUN_TO_THE_END = 0.6  # the share of the later finalists that is not stopped early
+_LONGEST_TRIAL = 10  # seconds of a whole finalist's training that a dry run will wait for
+_RUN_TO_THE_END = 0.8  # the share of the later finalists that is not stopped early
 _SCORING_SHARE = 0.3  # of a budget
 
 
@@ -38,6 +40,7 @@ class Pace:
     images: int  # for training
     space_size: int
     actors: int
+    easy: bool = False  # whether the first finalists will be so good that no others follow
 
     def seconds(self, settings: Settings) -> dict[str, float]:
         bounds, confirm = stage_bounds(settings, self.images), settings.confirm
@@ -48,7 +51,8 @@ class Pace:
         third = whole / 3 + self.alone_scoring / 3
         later = _RUN_TO_THE_END * whole + (1 - _RUN_TO_THE_END) * third
         abreast = min(confirm.parallel or self.actors, self.actors)
-        rounds = math.ceil(confirm.trainings / abreast) + math.ceil(confirm.random / abreast)
+        trainings = min(confirm.trainings, 2) if self.easy else confirm.trainings
+        rounds = math.ceil(trainings / abreast) + math.ceil(confirm.random / abreast)
         first = (
             min(math.ceil(2 / abreast), rounds) if confirm.stop_early and abreast < 3 else rounds
         )
@@ -95,9 +99,18 @@ def rehearse(
         )
         finalists += [feasible.largest_path(rng)] * (settings.method != "random")
         alone = np.mean([workers.alone_seconds(path, _SECONDS / 3) for path in finalists], 0)
-    return Pace(
-        start, step, path, alone[0], alone[1], images, space.size, max(workers.pool.width, 1)
-    )
+    actors = max(workers.pool.width, 1)
+    pace = Pace(start, step, path, alone[0], alone[1], images, space.size, actors)
+    short = settings.training.model_copy(update={"epochs": settings.confirm.epochs})
+    quick = 0 < short.steps(images) * pace.alone_step < _LONGEST_TRIAL
+    if quick and settings.confirm.stop_early and not settings.time:
+        workers.confirm_with(short, -math.inf, inherited=False)
+        workers.pool.submit(finalists[-1:])
+        while not (trials := workers.pool.collect()):
+            pass
+        [(trial, _)] = trials.values()
+        return replace(pace, easy=is_unbeatable(trial.score.reported()))
+    return pace
 
 
 def fitted(settings: Settings, pace: Pace) -> Settings:

@@ -16,6 +16,11 @@ def clearly_above(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return bool(first["accuracy"] - second["accuracy"] > NOISE * noise)
 
 
+def is_unbeatable(result: Mapping[str, Any]) -> bool:
+    """Whether even a faultless network would be within noise of it."""
+    return not clearly_above({**result, "accuracy": 1}, result)
+
+
 def winner_of(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     return max(results, key=lambda row: (not row["stopped"], row["accuracy"], -row["loss"]))
 
