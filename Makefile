@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/raynas export $(DEMO)
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Running the command line as a user would, and finding what it started."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -30,6 +31,8 @@ class Command(subprocess.Popen):
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
+            # A shell has its background jobs ignore Ctrl-C, which the command would inherit.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **options,
         )
 

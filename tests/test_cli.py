@@ -106,7 +106,7 @@ def test_help_does_not_import_torch():
         ("resume RUN --set seed=1", "only cluster settings"),
         ("search --from RUN --out new --epochs 3", "training cannot change"),
         ("search --from RUN --out new --set out=x", "no setting 'out'"),
-        ("retrain RUN --architecture unequal.py", "cannot read the architecture"),
+        ("retrain RUN --architecture unequal.py", "is not an architecture"),
         ("retrain RUN --set limits.macs=1M", "limits cannot change"),
         ("latency --out t.json --shape 64x64", "--shape takes"),
         (

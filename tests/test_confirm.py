@@ -28,7 +28,7 @@ from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST, TRAIN, VALIDATION
 from raynas.engine.alone import train_alone
 from raynas.engine.device import as_input
-from raynas.engine.scorer import Scorer
+from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.exports import formats
 from raynas.networks.shufflenetv2 import ShuffleBlock
@@ -132,7 +132,7 @@ def test_a_weak_or_diverging_training_stops_after_a_third(digits, bar, rate, ste
     network = build_supernet(chain, {}, digits.shape, 10, 0).extract((0, 2, 2, 2))
     images = digits.split(TRAIN), digits.split(TRAIN)[:99], digits.split(VALIDATION)
     settings = TrainingSettings(epochs=3, learning_rate=rate)
-    trial, _ = train_alone(network, images, settings, bar, 0, 64, CPU)
+    trial, _ = train_alone(network, images, settings, bar, 0, ScoringSettings(block=64), CPU)
     assert trial.weights["network.0.1.num_batches_tracked"] == steps
     assert trial.stopped == (steps == 19) == (trial.score.accuracy == trial.early)
 
@@ -268,7 +268,7 @@ def test_supernet_path_export_reload_and_onnx_give_matching_logits(confirmed, co
 )
 def test_other_kinds_of_network_become_onnx(space):
     module = space().eval()
-    _, run = formats.as_onnx(module, {"shape": (1, 8, 8)}, None)
+    _, run = formats.as_onnx(module, {"shape": (1, 8, 8), "outputs": "logits"}, None)
     images = torch.rand(5, 1, 8, 8)
     torch.testing.assert_close(run(images), module(images), atol=1e-4, rtol=1e-3)
 

@@ -39,7 +39,7 @@ STAND_INS = {
     "scale.width=36": "scale.width=4",
     "scale.depth=20": "scale.depth=4",
     "--space darts": "--space darts --set scale.width=4 --set scale.depth=3",
-    "--probes 100": "--probes 3",
+    "--probes 100": "--probes 3 --set data.size=8",
 }
 TINY = {
     "training": {"epochs": 2},

@@ -174,15 +174,15 @@ def priors(
 
         rule = {"top": top, "threshold": threshold, "weighted": weighted, "marginals": marginals}
         source: dict[str, Any] = {
-            "data": data,
             "table": table,
             "run": origin,
             "column": column,
-            "space": space,
+            "address": address,
         }
-        source |= {"probes": probes, "epochs": epochs, "seed": seed, "address": address}
-        source |= as_arguments(pairs("--set", assignments))
-        likeliest = make_prior(out, rule=rule, **source)
+        given = as_arguments(
+            {"data": data, "space": space, "seed": seed}, pairs("--set", assignments)
+        )
+        likeliest = make_prior(out, rule=rule, probes=probes, epochs=epochs, **source | given)
     show_likeliest(likeliest)
     print(f"Search with it by: --prior {shlex.quote(str(out))}")
 

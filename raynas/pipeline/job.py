@@ -73,7 +73,8 @@ class Job:
         if objectives := self._inputs.objectives:
             calibration, validation = self._scoring_images
             images = calibration[:8], validation
-            scorer = Scorer(self._supernet, *images, ScoringSettings(), torch.device("cpu"))
+            plain = ScoringSettings(metric=self._settings.scoring.metric)
+            scorer = Scorer(self._supernet, *images, plain, torch.device("cpu"))
             scorer.score(as_paths(self._feasible.sample(1, stream(0, "trial"))), None, objectives)
 
     @contextmanager
@@ -92,9 +93,12 @@ class Job:
 
     def estimate(self) -> dict[str, float]:
         """The seconds of each kind of work, by a rehearsal. With `time`, the schedule is fitted."""
-        with self._workers(0, self._initial_state()) as workers:
-            started = time.monotonic() - self._began
-            pace = rehearse(workers, self._settings, self._drawing, len(self._train), started)
+        try:
+            with self._workers(0, self._initial_state()) as workers:
+                started = time.monotonic() - self._began
+                pace = rehearse(workers, self._settings, self._drawing, len(self._train), started)
+        except Regroup as cause:
+            raise RaynasError(f"the rehearsal lost its workers: {cause}; try again") from cause
         if self._given.time:  # the rehearsal is spent, and the workers start once more
             pace = replace(pace, start=time.monotonic() - self._began + _WORKERS_START_SECONDS)
             self._settle(fitted(self._given, pace))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -53,7 +54,7 @@ class Plan:
     templates: int | None = None  # of each identity's first session; default: all
 
 
-class Contender:
+class Contender(ABC):
     """
     Attributes:
         weights: The pretrained ones.
@@ -67,8 +68,9 @@ class Contender:
     def __init__(self, name: str, method: Method) -> None:
         self.name, self._method = name, method
 
+    @abstractmethod
     def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
-        raise NotImplementedError
+        """Raises if it cannot be judged on that database."""
 
 
 class Baseline(Contender):
