@@ -85,6 +85,7 @@ def new_record():
         discriminator = RemoteDiscriminator(
             SPACE, parse_settings({"data": "digits", "method": "pdnas-paper"}).rule, record.scores
         )
+        discriminator.start()
         with closing(discriminator):
             yield record, discriminator
 

@@ -165,3 +165,14 @@ def test_a_saddle_and_a_groove():
     mci = curvature_image(groove, "mci")
     assert mci[:, 64].min() > 200 and mci[:, 70].max() < 100 and abs(int(mci[0, 0]) - 128) <= 1
     assert len(np.unique(curvature_image(np.sin(X / 9) + np.sin(Y / 7), "cst"))) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_baseline_scores_alike_on_a_gpu(name, sessions):
+    probes, templates, _ = sessions
+    scores = [
+        BASELINES[name](probes.to(device), templates.to(device), 12)(np.arange(4), ALL)
+        for device in ("cpu", "cuda")
+    ]
+    np.testing.assert_allclose(*scores, rtol=0.02)

@@ -341,3 +341,12 @@ def test_bad_input_is_refused_before_anything_is_written(space, changes, message
     with pytest.raises(RaynasError, match=message):
         raynas.search(space, "digits", out=tmp_path / "run", **changes)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.gpu
+def test_a_second_order_search_learns_on_a_gpu(digits):
+    relaxed, device = relax(cells, partial=2, transitions=True), torch.device("cuda")
+    darts, settings = DartsSettings(order=2, partial=2), TrainingSettings(epochs=4)
+    trainer = DartsTrainer(relaxed, digits.split(TRAIN), settings, darts, 0, device)
+    assert trainer.fit(1) > trainer.fit()
+    assert np.ptp(relaxed.mixing.learned().marginals["cell.0->1"]) > 0.01
