@@ -1,6 +1,7 @@
 """Running the command line as a user would, and finding what it started."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,7 +43,9 @@ class Command(subprocess.Popen):
         finally:
             self.kill()
         assert self.returncode == status, output
-        assert tracebacks or "Traceback" not in output, output
+        # A Ray worker may be told to exit in the middle of a destructor, and then says so.
+        own = re.sub(r"pid=.*Exception ignored in.*\n.*Traceback", "", output)
+        assert tracebacks or "Traceback" not in own, output
         return output
 
     def descendants(self):

@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,10 @@ from raynas.cluster.workers import Workers
 from raynas.darts.mixing import Mixing
 from raynas.darts.relaxation import MixedCell, Relaxation
 from raynas.darts.trainer import DartsSettings, DartsTrainer
+from raynas.data.dataset import load_dataset
+from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
+from raynas.engine import batches
 from raynas.engine.kernels import kernel_routes, routed
 from raynas.engine.trainer import Trainer, TrainingSettings, weights_of
 from raynas.networks.cell_operations import SEARCHED
@@ -350,3 +354,17 @@ def test_a_second_order_search_learns_on_a_gpu(digits):
     trainer = DartsTrainer(relaxed, digits.split(TRAIN), settings, darts, 0, device)
     assert trainer.fit(1) > trainer.fit()
     assert np.ptp(relaxed.mixing.learned().marginals["cell.0->1"]) > 0.01
+
+
+def test_streamed_images_give_the_same_second_order_search(digits, monkeypatch):
+    streamed, states = load_dataset(DataSettings(source="digits", stream=True), 0), []
+    loaders = mock.Mock(wraps=batches.DataLoader)
+    monkeypatch.setattr(batches, "DataLoader", loaders)
+    for dataset in (digits, streamed):
+        torch.manual_seed(0)
+        darts, settings = DartsSettings(order=2), TrainingSettings(epochs=1)
+        trainer = DartsTrainer(relax(cells), dataset.split(TRAIN), settings, darts, 0, CPU)
+        trainer.fit_until(3)
+        states.append(trainer.state())
+    np.testing.assert_equal(*states)
+    assert loaders.call_count == 2  # one for each half

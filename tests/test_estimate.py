@@ -1,17 +1,20 @@
 """Time estimates, and schedules that fit a budget."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from toys import SMALL, chain
 
 import raynas
 from raynas import RaynasError
+from raynas.engine.trainer import TrainingSettings
 from raynas.pipeline import estimate
 from raynas.pipeline.estimate import Pace, fitted
 from raynas.pipeline.record import Record
 from raynas.pipeline.settings import parse_settings
 
-PACE = Pace(10, 0.1, 0.5, 0.1, 1, images=6400, space_size=10**6, actors=1)
+PACE = Pace(10, 0.1, 0.5, 0.1, 1, images=6400, space_size=10**6)
 
 
 def settings(**changes):
@@ -87,3 +90,12 @@ def test_a_dry_run_foresees_that_an_easy_task_needs_few_finalists(cluster, monke
     seconds = raynas.dry_run(chain, (images, labels), **SMALL | {"confirm": {"trainings": 10}})
     assert paces[0].easy
     assert min(seconds.values()) > 0
+
+
+def test_finalists_side_by_side_take_less_time():
+    plan, wide = settings(method="random"), replace(PACE, actors=5)
+    assert wide.seconds(plan)["confirming"] == pytest.approx(PACE.seconds(plan)["confirming"] / 5)
+
+
+def test_a_rehearsal_past_the_schedule_s_end_does_not_climb():
+    assert TrainingSettings(schedule="linear").rate(50, 10) == 0

@@ -1,15 +1,11 @@
 """Options that several commands share."""
 
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from raynas.errors import RaynasError
-
-if TYPE_CHECKING:
-    pass
-
 
 LAYOUTS = (
     "tongji, polyu2, polyu-ms, polyu-3d, halves, or a pattern such as "

@@ -1,17 +1,13 @@
 """The commands on a run that exists."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
-from raynas.errors import RaynasError
-
-if TYPE_CHECKING:
-    pass
-
 from raynas.cli.options import Address, MovedData, RunFolder, SameSpace, pairs
 from raynas.cli.output import resumable, show_result
+from raynas.errors import RaynasError
 
 
 def retrain(

@@ -2,14 +2,9 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
-
-from raynas.errors import RaynasError
-
-if TYPE_CHECKING:
-    pass
 
 from raynas.cli.options import (
     LAYOUTS,
@@ -22,6 +17,7 @@ from raynas.cli.options import (
     pairs,
 )
 from raynas.cli.output import resumable, show_likeliest, show_result, show_study
+from raynas.errors import RaynasError
 
 
 def search(

@@ -1,11 +1,8 @@
 """The commands of the palmprint study."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
-
-if TYPE_CHECKING:
-    pass
 
 from raynas.cli.options import LAYOUTS, Address, pairs
 from raynas.cli.output import resumable, show_study

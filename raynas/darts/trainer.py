@@ -23,7 +23,7 @@ _TRAVEL = 3.0  # how far the default rate lets a logit move in a whole search
 
 class DartsSettings(Section):
     order: int = Field(default=1, ge=1, le=2)
-    """2 looks one step of the weights ahead, and takes about four times as long."""
+    """2 looks one step of the weights ahead, with five passes a step in place of two."""
     partial: PositiveInt = 1
     """K of PC-DARTS: 1 / K of the channels are mixed, and edges have weights. 4 for `pc-`."""
     warmup: float = Field(default=0, ge=0, le=1)

@@ -100,6 +100,8 @@ class Batches:
         return images, self._labels[rows].to(self._device, non_blocking=True)
 
     def _streamed(self, pixels: Streamed, step: int, share: slice) -> Tensor:
+        if self._expected == (step + 1, share):  # a second-order step reads its batch again
+            return self._last
         if self._expected != (step, share):
             loader = DataLoader(
                 _Shares(pixels, self._order, self._augmentation.crop, share),
@@ -114,4 +116,5 @@ class Batches:
             raise batch
         # Pinned here, since the loader's thread for it could break a CUDA graph's capture.
         pinned = batch.pin_memory() if self._device.type == "cuda" else batch
-        return pinned.to(self._device, non_blocking=True)
+        self._last: Tensor = pinned.to(self._device, non_blocking=True)
+        return self._last

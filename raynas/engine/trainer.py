@@ -65,6 +65,7 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     """In a network with an `Auxiliary` head, such as `darts`: the weight of its loss."""
 
     def rate(self, step: int, steps: int) -> float:
+        step = min(step, steps)  # a rehearsal may go on past the end
         left = {
             "cosine": (1 + math.cos(math.pi * step / steps)) / 2,
             "linear": 1 - step / steps,
@@ -177,7 +178,7 @@ class Trainer:
 
     def _step(self, paths: Sequence[Path | None]) -> Tensor:
         for drop in self._drops:
-            drop.rate = self._settings.drop_path * self.step / self.steps
+            drop.rate = self._settings.drop_path * min(self.step / self.steps, 1)
         parts, losses = self._parts(self._batches), list[Tensor]()
         for path in paths:
             if path is not None:

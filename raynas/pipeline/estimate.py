@@ -14,7 +14,7 @@ from raynas.errors import RaynasError
 from raynas.pipeline.duration import AIM, format_duration
 from raynas.pipeline.settings import Settings
 from raynas.pipeline.stages import paths_to_score, stage_bounds
-from raynas.pipeline.tuning import confirm_epochs
+from raynas.pipeline.tuning import confirm_epochs, confirm_parallel
 from raynas.searchers.judging import is_unbeatable
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
@@ -39,7 +39,8 @@ class Pace:
     alone_scoring: float  # of that on the validation split
     images: int  # for training
     space_size: int
-    actors: int
+    trainers: int = 1
+    actors: int = 1
     easy: bool = False  # whether the first finalists will be so good that no others follow
 
     def seconds(self, settings: Settings) -> dict[str, float]:
@@ -50,7 +51,7 @@ class Pace:
         whole = steps.steps(self.images) * self.alone_step + 2 * self.alone_scoring
         third = whole / 3 + self.alone_scoring / 3
         later = _RUN_TO_THE_END * whole + (1 - _RUN_TO_THE_END) * third
-        abreast = min(confirm.parallel or self.actors, self.actors)
+        abreast = min(confirm_parallel(settings, self.trainers), self.actors)
         trainings = min(confirm.trainings, 2) if self.easy else confirm.trainings
         rounds = math.ceil(trainings / abreast) + math.ceil(confirm.random / abreast)
         first = (
@@ -58,7 +59,7 @@ class Pace:
         )
         return {
             "starting and finishing": self.start + _FINISH + _STAGE * (len(bounds) - 2),
-            "training": 0 if settings.origin else bounds[-1] * self.step,
+            "training": bounds[-1] * self.step,
             "scoring": paths_to_score(settings, bounds, self.space_size) * self.path,
             "confirming": (first * whole + (rounds - first) * later) * bool(confirm.trainings),
         }
@@ -88,10 +89,11 @@ def rehearse(
             pass
 
     step = path = 0.0
-    if settings.is_differentiable:  # its first steps are the warm-up's, which do less
+    if settings.is_differentiable:
         step = workers.mixed_step_seconds(_SECONDS)
     elif settings.is_one_shot:
-        step, path = _each(train), _each(score, min(settings.search.population, space.size))
+        step = 0 if settings.origin else _each(train)
+        path = _each(score, min(settings.search.population, space.size))
     alone = np.zeros(2)
     if settings.confirm.trainings:
         finalists = training_paths(
@@ -99,8 +101,9 @@ def rehearse(
         )
         finalists += [feasible.largest_path(rng)] * (settings.method != "random")
         alone = np.mean([workers.alone_seconds(path, _SECONDS / 3) for path in finalists], 0)
-    actors = max(workers.pool.width, 1)
-    pace = Pace(start, step, path, alone[0], alone[1], images, space.size, actors)
+    ranks = len(workers.trainers)
+    actors = ranks + max(settings.cluster.most_evaluators(ranks), 0)
+    pace = Pace(start, step, path, alone[0], alone[1], images, space.size, ranks, actors)
     short = settings.training.model_copy(update={"epochs": settings.confirm.epochs})
     quick = 0 < short.steps(images) * pace.alone_step < _LONGEST_TRIAL
     if quick and settings.confirm.stop_early and not settings.time:
@@ -119,9 +122,8 @@ def fitted(settings: Settings, pace: Pace) -> Settings:
     """
     assert settings.time
     budget, fixed = AIM * settings.time, bool(settings.origin) or settings.method == "random"
-    if (
-        excess := pace.seconds(_with_epochs(settings, 10**4))["scoring"] / (_SCORING_SHARE * budget)
-    ) > 1:
+    scoring = pace.seconds(_with_epochs(settings, 10**4))["scoring"]
+    if (excess := scoring / (_SCORING_SHARE * budget)) > 1:
         paths, evaluations = settings.shrinking.paths, settings.search.evaluations
         evaluations = max(int(evaluations / excess), min(evaluations, 20))
         settings = settings.changed(
@@ -166,7 +168,7 @@ def _each(work: Callable[[int], None], most: int = 10**6) -> float:
     """The seconds for one unit of the work, after a warm-up that also finds how many to time."""
     count, deadline = 1, time.monotonic() + _SECONDS
     while True:
-        began, warm = time.monotonic(), time.monotonic() > deadline and count > 1 - (most == 1)
+        warm = (began := time.monotonic()) > deadline
         work(count)
         seconds = (time.monotonic() - began) / count
         if warm:

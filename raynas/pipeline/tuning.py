@@ -27,15 +27,12 @@ def for_the_cluster(
     cluster = resolve(settings.cluster, batch, can_grow=can_grow, streamed=dataset.streamed)
     assert cluster.trainers
 
-    confirm = settings.confirm
-    widest = max(math.ceil(confirm.trainings / _FEWEST_ROUNDS), 1)
-    parallel = confirm.trainings if settings.method == "random" else min(cluster.trainers, widest)
     changes: dict[str, Any] = {
         "cluster": cluster.model_dump(),
         "data": {"size": dataset.shape[1:], "stream": dataset.streamed},
         "scoring.block": scoring.block or default_block(dataset.shape, cluster.device),
         "confirm.epochs": confirm_epochs(settings, images),
-        "confirm.parallel": confirm.parallel or parallel,
+        "confirm.parallel": confirm_parallel(settings, cluster.trainers),
     }
 
     space = feasible.space
@@ -55,6 +52,13 @@ def confirm_epochs(settings: Settings, images: int) -> int:
     training = settings.training
     share = min(max(_CONFIRM_SHARE, _FEWEST_CONFIRM_STEPS / training.steps(images)), 1)
     return settings.confirm.epochs or max(round(share * training.epochs), 1)
+
+
+def confirm_parallel(settings: Settings, trainers: int) -> int:
+    confirm = settings.confirm
+    if settings.method == "random":  # no result bears on another
+        return confirm.parallel or confirm.trainings
+    return confirm.parallel or min(trainers, max(math.ceil(confirm.trainings / _FEWEST_ROUNDS), 1))
 
 
 def is_short_of_memory(planned: Settings, tuned: Settings) -> bool:
