@@ -220,3 +220,11 @@ def test_a_stored_prior_of_format_1_keeps_its_meaning():
     "transitions": {"cell.1->2": {"cell.0->1": [[1, 0, 0], [0, 0.2, 0.8], [0, 1, 0]]}}}"""
     best = Probable(supernet_of(cells).space, Prior.from_bytes(content, "p.json")).best(2)
     assert best == [((1, 0, 2), pytest.approx(0.6)), ((2, 0, 1), pytest.approx(0.25))]
+
+
+def test_decoding_passes_over_zeros_that_would_cut_the_cell():
+    space = supernet_of(cells).space
+    learned = Mixing(space).learned()
+    learned.marginals = {name: [0.9, 0.06, 0.04] for name in learned.marginals}
+    assert Probable(space, learned).best(1)[0][0] == (0, 0, 0)
+    assert Probable(space, learned, zeros=False).best(1) == [((1, 1, 1), pytest.approx(0.6**3))]

@@ -207,11 +207,13 @@ class Pipeline:
         return finals
 
     def decode(self, relaxation: Relaxation, count: int) -> list[Path]:
-        """MAP-DARTS, Eq. 2."""
+        """MAP-DARTS, Eq. 2. As in DARTS, zeros are passed over: their weight only sets an edge's
+        scale, and tends to grow until the most probable cell would not see its input.
+        """
         state = weights_of(self.run.arrays(self.run.manifest.checkpoint))
         relaxation.load_state_dict(to_tensors(state))
         learned = relaxation.mixing.learned(f"learned by {self.settings.method}")
-        best = Probable(self.space, learned, self.settings.limits).best(count)
+        best = Probable(self.space, learned, self.settings.limits, zeros=False).best(count)
         if not self.run.manifest.learned:
             self.record.commit(
                 learned=put(self.run.folder, "priors", "json", learned.as_bytes()),

@@ -17,17 +17,26 @@ class Probable(Feasible):
     """An edge's option follows from its parents' by Eq. 4. A node that keeps only some of its edges
     keeps them in proportion to their weights, which makes DARTS's decoding the most probable path.
 
-    `doubt` is the share of each choice's probability that is spread evenly.
+    `doubt` is the share of each choice's probability that is spread evenly. Without `zeros`, an
+    edge takes its zero option only where the limits force it to.
     """
 
     def __init__(
-        self, space: Space, prior: Prior, limits: Limits | None = None, doubt: float = 0
+        self,
+        space: Space,
+        prior: Prior,
+        limits: Limits | None = None,
+        doubt: float = 0,
+        zeros: bool = True,
     ) -> None:
         super().__init__(space, limits)
         self._graph = dependency_graph(space)
         prior.check(self._graph)
         self._prior, self._doubt = prior, doubt
         self._choices = {name: choice for choice, name in self._graph.nodes("name")}
+        self._barred = {
+            c: list(cell.zeros) for cell in space.cells for c in cell.choices if not zeros
+        }
         self._kept_edges: dict[int, list[list[int]]] = {}  # by choice of inputs and its option
         for cell in space.cells:
             edges = dict(zip(cell.graph.edges, cell.choices, strict=True))
@@ -103,6 +112,7 @@ class Probable(Feasible):
         else:
             weights = np.tile(prior.marginals[name], (len(paths), 1))
         weights = weights * prior.edge_weights.get(name, 1.0)
+        weights[:, self._barred.get(choice, [])] = 0
         if node["absent"] is not None:
             weights[:, node["absent"]] = 0
         return weights[:, : self.space.sizes[choice]] + _FLOOR
