@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from raynas.data.decoding import Size, decode
 from raynas.data.images import Images, Streamed
@@ -14,6 +13,7 @@ from raynas.data.listing import Listing, Reader
 from raynas.data.sources import DataSettings, list_images
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION, assign_splits
 from raynas.errors import RaynasError
+from raynas.machine import total_memory
 from raynas.seeds import stream
 
 DEFAULT_LONGEST_SIDE = 64
@@ -154,7 +154,7 @@ def _default_size(listing: Listing, longest: int = DEFAULT_LONGEST_SIDE) -> Size
 
 def _survey(lazy: Streamed, streamed: bool | None) -> tuple[np.ndarray | Streamed, np.ndarray]:
     """The pixels, with one channel only if every image is grey, and a digest of each image."""
-    needed, memory = np.prod(lazy.shape), psutil.virtual_memory().total
+    needed, memory = np.prod(lazy.shape), total_memory()
     fits = needed <= memory / 4  # the driver, the object store and a trainer each hold a copy
     if streamed is False and not fits:
         raise RaynasError(

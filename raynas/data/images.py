@@ -1,6 +1,5 @@
 """Labelled images whose pixels are in memory, or are decoded when they are asked for."""
 
-import os
 import socket
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 from raynas.data.decoding import Crop, Size, decode
 from raynas.data.listing import Item, Reader
 from raynas.errors import RaynasError
+from raynas.machine import usable_cores
 
 _SHARE = 32  # images that a thread decodes at a time
 
@@ -60,7 +60,7 @@ class Streamed:
             return [self._decode(*entry) for entry in share]
 
         # Pillow frees the interpreter only while it decodes, so threads slow small images down.
-        threads = 1 if self.size[0] * self.size[1] <= 32 * 32 else os.cpu_count() or 1
+        threads = 1 if self.size[0] * self.size[1] <= 32 * 32 else usable_cores()
         entries = zip(self.rows, self.reader.take(self.rows), strict=True)
         shares = iter(lambda: list(islice(entries, _SHARE)), [])
         with ThreadPoolExecutor(threads) as pool:

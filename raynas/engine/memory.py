@@ -1,12 +1,10 @@
 """How many images fit in the memory that is free."""
 
-import os
-
-import psutil
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import RaynasError
+from raynas.machine import free_memory
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.supernet.supernet import Supernet
@@ -20,8 +18,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    share = min(torch.get_num_threads() / (os.cpu_count() or 1), 1)
-    return int(psutil.virtual_memory().available * share)
+    return free_memory(torch.get_num_threads())
 
 
 def images_that_fit(

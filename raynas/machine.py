@@ -1,0 +1,46 @@
+"""What this process may use of the machine: all of it, or less in a container or a Slurm job."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which is nameless in cgroup v2: the limit, and what the kernel cannot reclaim.
+_FILES = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+def usable_cores() -> int:
+    import joblib  # slow to import, and few commands get here
+
+    return joblib.cpu_count()
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
+
+
+def free_memory(threads: int) -> int:
+    """The share of a process with so many threads, if others fill the remaining cores."""
+    pools = [(psutil.virtual_memory().available, os.cpu_count() or 1)]
+    pools += [(max(limit - used, 0), usable_cores()) for limit, used in _limits()]
+    return min(free * min(threads, cores) // cores for free, cores in pools)
+
+
+def _limits() -> Iterator[tuple[int, int]]:
+    """Each limit on this process's control group or one above it, and the bytes that count."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controller, own = line.split(":", 2)
+        if controller not in _FILES:
+            continue
+        name, counted = _FILES[controller]
+        inner = PurePosixPath(own.lstrip("/"))
+        for group in (inner, *inner.parents):  # a container may see only its own, as the root
+            file = _GROUPS / controller / group / name
+            if file.exists() and (limit := file.read_text().strip()) != "max":
+                rows = map(str.split, file.with_name("memory.stat").read_text().splitlines())
+                yield int(limit), sum(int(size) for kind, size in rows if kind in counted)
