@@ -89,7 +89,7 @@ def tune(args):
 
 def search(args):
     """The paper's Table 3."""
-    table, seeds = table_of(args.data, NB201), args.seeds or range(3)
+    table, seeds = table_of(args.data, NB201), args.seeds or (3, 4, 5)
     schedules, side, scale = FULL if args.full else NARROW
     found = {"The best probe": [probed(args, seed)[1] for seed in seeds]}
     alone = (Probable(table.space, probed(args, seed)[0]).best(1)[0][0] for seed in seeds)

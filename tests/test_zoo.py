@@ -57,6 +57,13 @@ def test_a_network_has_its_counts_and_gives_embeddings_of_small_grey_images(name
     assert count == 2 and 500 <= width != 1000
 
 
+def test_spos_starts_from_weights_of_the_usual_size():
+    """The published ones, of deviation 1 / inputs, are too small for a short training."""
+    for layer in zoo.create("spos").modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            assert layer.weight.std() * layer.weight[0].numel() ** 0.5 > 0.4
+
+
 def test_smash_and_unknown_names_are_explained():
     with pytest.raises(RaynasError, match="SMASH published no network"):
         zoo.create("smash")

@@ -40,6 +40,9 @@ def _spos(classes: int) -> nn.Module:
     for name, layer in network.named_children():
         if isinstance(layer, Choice):
             setattr(network, name, layer.options[int(next(options))])
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()  # from the published ones it hardly learns a small database
     return network
 
 
