@@ -214,6 +214,15 @@ def recipes(args):
     print_table(rows)
 
 
+def longer(args):
+    """The default on five times the schedule."""
+    runs = trained(args, NB201, "longer", share=5)
+    truth = getattr(runs[0].table, args.column)
+    row = ranking_row(args, "Default, five times as long", runs, (0.8, 0.3, 75))
+    confirmations = spread(truth[[winner(confirmed(run)) for run in runs]], 94.2)
+    print_table([row | {"10 confirmations": confirmations}])
+
+
 def figures(args):
     runs = trained(args, NB201, "paper", method="pdnas-paper")
     paper_figures.during_training(spos(args), args.column)
@@ -233,10 +242,10 @@ def spos(args, name=NB201):
 
 
 def main():
-    parts = {f.__name__: f for f in (picks, limits, misleading, ranking, figures, recipes)}
+    parts = {f.__name__: f for f in (picks, limits, misleading, ranking, figures, recipes, longer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(parts)}; default: all but the last"
+        "parts", nargs="*", help=f"of {', '.join(parts)}; default: all but the last two"
     )
     parser.add_argument("--data", type=lambda name: Path(name).resolve(), required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/quality"))
@@ -247,7 +256,7 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     dedicate_process(args.threads)
-    for part in args.parts or list(parts)[:-1]:
+    for part in args.parts or list(parts)[:-2]:
         parts[part](args)
     raise SystemExit(bool(missed))
 
