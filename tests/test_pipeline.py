@@ -16,11 +16,13 @@ from torch import nn
 from toys import SMALL, cells, chain, counted_cost, rows_of
 
 import raynas
+from raynas.cluster.failures import Regroup
 from raynas.cluster.pool import Pool
 from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST
 from raynas.engine.device import as_input
 from raynas.engine.scorer import Scorer
+from raynas.pipeline.display import Display
 from raynas.pipeline.settings import parse_settings
 from raynas.pipeline.settings_file import read_settings
 from raynas.pipeline.stages import stage_bounds
@@ -145,6 +147,24 @@ def test_a_resumed_run_spends_exactly_the_rest_of_its_budget(finished, tmp_path,
     assert (len(work.trained), len(work.scored)) == (0, 20)
     assert rows_of(resumed) == rows_of(finished)
     assert raynas.resume(tmp_path).front == finished.front
+
+
+def test_workers_that_start_anew_in_every_stage_change_nothing(cluster, tmp_path, monkeypatch):
+    """The discriminator outlives them, and is then ahead of the stage that is run again."""
+    confirm, struck = {"trainings": 3, "random": 0, "epochs": 1, "stop_early": False}, set()
+    calm, worked = search(chain, tmp_path / "a", confirm=confirm), Display.worked
+
+    def once_in_each(self, work, amount, *rest):
+        if amount and (place := (self.status["stage"], work)) not in struck:
+            struck.add(place)
+            raise Regroup("a trainer is gone")
+        worked(self, work, amount, *rest)
+
+    monkeypatch.setattr(Display, "worked", once_in_each)
+    result = search(chain, tmp_path / "b", confirm=confirm)
+    assert len(struck) == 7 and calm.run.manifest.stages[-1]["shrank"]
+    assert (rows_of(result), result.front) == (rows_of(calm), calm.front)
+    assert result.confirmations.drop_columns("file") == calm.confirmations.drop_columns("file")
 
 
 def test_shrinking_steers_training_and_spos_does_not(cluster, tmp_path, work):

@@ -80,7 +80,7 @@ class Record:
         self.run, self.space, self.own = run, space, own
         self.scores = read_scores(run, space, own)
         self._unsaved: list[tuple[int, Path, Score]] = []
-        self._stages = {stage["step"]: stage for stage in run.manifest.stages}
+        self.stages = {stage["step"]: stage for stage in run.manifest.stages}
         self._losses: dict[int, float] = {}
         self._points: list[Point] = []
         self.seconds = defaultdict(float, run.manifest.seconds)
@@ -94,7 +94,7 @@ class Record:
         self._unsaved += [(step, path, score) for path, score in scores.items()]
 
     def add_stage(self, stage: dict[str, float], median: float) -> None:
-        self._stages[step := int(stage["step"])] = stage
+        self.stages[step := int(stage["step"])] = stage
         values = {"median_accuracy": median, **{n: stage[n] for n in ("reliability", "share")}}
         self._points += [(f"shrinking/{name}", step, value) for name, value in values.items()]
 
@@ -134,7 +134,7 @@ class Record:
         if changes:
             self.spend_on(self._work)
             self.run.commit(
-                **changes, stages=list(self._stages.values()), seconds=dict(self.seconds)
+                **changes, stages=list(self.stages.values()), seconds=dict(self.seconds)
             )
             if points := self._points:
                 self._points = []

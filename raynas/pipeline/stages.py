@@ -112,7 +112,8 @@ class Pipeline:
 
     def label(self, step: int, shrunk: Shrunk) -> None:
         """Algorithm 1, lines 4 to 9."""
-        if self.step != step:
+        # A discriminator that has learned from these labels would draw other paths for them.
+        if self.step != step or step in self.record.stages:
             return
         self.record.spend_on("labelling")
         scoring, shrinking = self.scoring(), self.settings.shrinking
