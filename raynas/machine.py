@@ -15,7 +15,7 @@ _FILES = {
 
 
 def usable_cores() -> int:
-    import joblib  # slow to import, and few commands get here
+    import joblib  # slow to import
 
     return joblib.cpu_count()
 
@@ -33,6 +33,7 @@ def free_memory(threads: int) -> int:
 
 def _limits() -> Iterator[tuple[int, int]]:
     """Each limit on this process's control group or one above it, and the bytes that count."""
+    installed = psutil.virtual_memory().total
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controller, own = line.split(":", 2)
         if controller not in _FILES:
@@ -41,6 +42,7 @@ def _limits() -> Iterator[tuple[int, int]]:
         inner = PurePosixPath(own.lstrip("/"))
         for group in (inner, *inner.parents):  # a container may see only its own, as the root
             file = _GROUPS / controller / group / name
-            if file.exists() and (limit := file.read_text().strip()) != "max":
+            limit = file.read_text().strip() if file.exists() else "max"
+            if limit != "max" and int(limit) < installed:  # v1 has a huge number for no limit
                 rows = map(str.split, file.with_name("memory.stat").read_text().splitlines())
                 yield int(limit), sum(int(size) for kind, size in rows if kind in counted)
