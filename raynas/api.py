@@ -9,7 +9,7 @@ from raynas.errors import RaynasError
 from raynas.pipeline import derived
 from raynas.pipeline.display import Display
 from raynas.pipeline.inputs import Inputs, Passed, new_inputs, separate_data, stored_inputs
-from raynas.pipeline.result import Result
+from raynas.pipeline.result import RETRAINED, Result
 from raynas.pipeline.settings import Settings, merged, parse_settings
 from raynas.pipeline.spaces import SpaceLike, space_name
 from raynas.space.space import Architecture
@@ -98,13 +98,13 @@ def search_or_resume(
     **settings: Any,
 ) -> Result:
     """`search`, unless `out` holds a run with these settings."""
-    if not Folder(out).list("manifests"):
+    if not Run.exists(Folder(out)):
         return search(space, data, out=out, address=address, progress=progress, **settings)
     data, images = separate_data(data)
     stored = parse_settings(Run.open(out).manifest.settings)
     cluster = merged(settings).get("cluster", {})
     again = stored.changed(merged(settings, {"data": data, "space": space_name(space)}))
-    if again.model_copy(update={"cluster": stored.cluster}) != stored:
+    if again.model_dump(exclude={"cluster"}) != stored.model_dump(exclude={"cluster"}):
         raise RaynasError(f"{out} holds a run with other settings; remove it, or change --out")
     return _continue(Folder(out), {"cluster": cluster}, Passed(space, images), address, progress)
 
@@ -163,12 +163,12 @@ def retrain(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """Train one architecture of a finished run's space to the end, from fresh weights.
+    """Train one architecture of a finished run's space to the end, from its initial weights.
 
     The result's `best` is the trained network. If it is interrupted, the same call resumes it.
 
     Args:
-        architecture: Any, also as text or a file, or a number on the front. Default: the winner.
+        architecture: Any, also as text or a file, or a number on the front. Default: the best's.
         out: A folder for the retraining, which is a run itself. Default: within the run's.
         space, data: As for `resume`.
         settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
@@ -178,12 +178,13 @@ def retrain(
     if isinstance(architecture, str):
         architecture = derived.read_architecture(architecture, result.supernet.space)
     elif not isinstance(architecture, Mapping):
-        network = result.winner if architecture is None else result.network(architecture)
+        network = result.best if architecture is None else result.network(architecture)
+        Display(progress).say(f"Retraining the architecture of {result.name_of(network)}")
         architecture = network.architecture
     parsed = derived.retraining(result, architecture, settings | ({"data": data} if data else {}))
-    name = f"{derived.RETRAINED}/{derived.retraining_name(parsed)}"
+    name = f"{RETRAINED}/{derived.retraining_name(parsed)}"
     folder = Folder(out) if out else result.run.folder.inside(name)
-    if out or not folder.list("manifests"):
+    if out or not Run.exists(folder):
         Run.check_vacant(folder)
         inputs = derived.retraining_inputs(result, parsed, passed)
         retrained = _create(folder, parsed, inputs, passed, address, Display(progress))
@@ -270,12 +271,13 @@ def _continue(
     folder: Folder, changes: Mapping[str, Any], passed: Passed, address: str | None, progress: bool
 ) -> Result:
     run = Run.open(folder)
-    if run.manifest.statistics is None:
+    if run.manifest.statistics is None or run.damage():
         settings, display = parse_settings(run.manifest.settings, changes), Display(progress)
         job = _job(settings, stored_inputs(run, settings, passed), display)
         with Lease(folder, display.status):
             run = Run.open(folder)  # its last owner may have committed since
-            run.commit()  # and from here on cannot
+            run.commit()  # Taking the next manifest number stops that owner from committing.
+            job.repair(run)
             with job.connected(address):
                 job.complete(run)
         write_report(Result(run, passed))

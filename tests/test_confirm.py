@@ -154,7 +154,7 @@ def test_a_new_budget_trains_nothing_and_leaves_its_origin_alone(
     )
     assert result.splits == confirmed.splits
     path = result.supernet.space.path(result.best.architecture)
-    assert confirmed.scorer().score([path])[0].accuracy == result.best.accuracy
+    assert confirmed.scorer().score([path]) == result.scorer().score([path])
 
 
 def test_retraining_is_data_parallel_resumable_and_then_exported(

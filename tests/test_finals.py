@@ -39,6 +39,7 @@ def result(role, accuracy, stopped=False):
         "accuracy": accuracy,
         "standard_error": 0.005,
         "loss": 0,
+        "early_accuracy": accuracy if stopped else accuracy - 0.1,
         "supernet_accuracy": 0,
         "stopped": stopped,
     }
@@ -76,9 +77,15 @@ def test_a_first_round_of_any_width_has_no_two_paths_that_compute_the_same():
     [
         ([result("guided", 0.91)], "undecided"),
         ([result("guided", 0.92)], "misled"),
-        ([result("guided", 0.92) | {"supernet_accuracy": 1}], "undecided"),
+        ([result("guided", 0.92) | {"supernet_accuracy": 1}], "beaten"),
+        (
+            [result("largest", 0.99) | {"supernet_accuracy": 1}, result("guided", 0.7, True)],
+            "beaten",
+        ),
         ([result("guided", 0.91), result("random", 0.88)], "borne out"),
-        ([result("guided", 0.95, stopped=True)], "borne out"),
+        ([result("guided", 0.95, stopped=True)], "undecided"),
+        ([result("guided", 0.8, stopped=True)], "undecided"),
+        ([result("guided", 0.7, stopped=True)], "borne out"),
     ],
 )
 def test_differences_within_two_standard_errors_decide_nothing(others, trust):

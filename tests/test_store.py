@@ -52,10 +52,12 @@ def test_a_torn_manifest_commits_nothing_and_blocks_nothing(run, tmp_path):
     assert Run.open(f"file://{tmp_path}").manifest.step == 6
 
 
-def test_a_checkpoint_goes_only_once_its_successor_is_committed(run, tmp_path):
+def test_a_checkpoint_goes_only_once_two_successors_are_committed(run, tmp_path):
     old, new = run.manifest.checkpoint, put_arrays(run.folder, "checkpoints", {})
     assert (tmp_path / old).exists()
     run.commit(checkpoint=new)
+    assert (tmp_path / new).exists() and (tmp_path / old).exists()
+    run.commit(checkpoint=put_arrays(run.folder, "checkpoints", {}))
     assert (tmp_path / new).exists() and not (tmp_path / old).exists()
 
 
@@ -82,13 +84,23 @@ def test_a_lease_that_is_not_renewed_expires(run, quick_leases):
         assert lease.latest_lease(run.folder)[0] == 8
 
 
-def test_a_dead_holder_on_this_machine_is_known_at_once(run, tmp_path):
-    holder = Command(tmp_path, program=("-c", HOLD))
+def test_a_dead_holder_is_known_at_once_and_leaves_no_file(run, tmp_path, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    holder = Command(tmp_path, program=("-c", HOLD), env={"TMPDIR": str(scratch)})
     wait_until(lambda: run.folder.list("leases"))
     assert not lease.has_ended(lease.latest_lease(run.folder)[1])
     holder.kill()
     holder.finish(-9)
     assert lease.has_ended(lease.latest_lease(run.folder)[1])
+    assert not list(scratch.iterdir())
+
+
+def test_a_start_whose_first_manifest_is_torn_can_be_made_again(run, tmp_path):
+    (tmp_path / "manifests/00000001.json").write_text('{"form')
+    (tmp_path / "Thumbs.db").touch()
+    Run.check_vacant(tmp_path)
+    Run.create(run.folder, run.manifest)
+    assert Run.open(tmp_path).manifest == run.manifest
 
 
 def test_a_second_writer_cannot_commit(run, tmp_path):

@@ -49,5 +49,5 @@ def test_it_gives_a_report_and_an_export(name, tmp_path):
         f">{option}</text>" in page for option in raynas.load(run).best.architecture.values()
     )
     file = raynas.export(run, format="safetensors")
-    assert ("/retrained-" in file) == (run / "retrained").exists()
+    assert ("/retrained-" in file) == (raynas.load(run).best.weights == "retrained")
     assert raynas.load_network(file)(torch.rand(1, 1, 8, 8)).shape == (1, 10)

@@ -53,7 +53,7 @@ def test_a_network_has_its_counts_and_gives_embeddings_of_small_grey_images(name
         network = zoo.create(name).eval()
         assert sum(parameter.numel() for parameter in network.parameters()) == params
         assert not macs or counted_cost(network, torch.zeros(1, 3, side, side))["macs"] == macs
-        count, width = without_classifier(network)(torch.zeros(2, 1, 33, 35)).shape
+        count, width = without_classifier(network, 1000)(torch.zeros(2, 1, 33, 35)).shape
     assert count == 2 and 500 <= width != 1000
 
 
@@ -81,7 +81,7 @@ def test_weights_load_from_a_file_or_in_another_program_s_order(tmp_path):
         loaded = zoo.create("fairnas-c", 7, weights).eval()
         assert loaded(images).shape == (2, 7)
         torch.testing.assert_close(
-            without_classifier(loaded)(images), without_classifier(source)(images)
+            without_classifier(loaded, 7)(images), without_classifier(source, 1000)(images)
         )
     with pytest.raises(RaynasError, match=r"another network: .* has shape"):
         zoo.create("fairnas-b", 7, file)

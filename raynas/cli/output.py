@@ -39,15 +39,13 @@ def show_result(result: "Result") -> None:
     console.print(front_table(result.front, result.settings.scoring.title))
     for line in verdicts(result):
         print(line)
-    if result.winner.genotype:
-        print(f"The winner: {result.winner.genotype}")
-    elif result.winner != result.best:
-        print(f"The winner's options: {' '.join(result.winner.architecture.values())}")
-    if result.test_accuracy is not None:
-        print(f"Network 0 scores {result.test_accuracy:.1%} on the test split.")
+    if result.best.genotype:
+        print(f"Its cells: {result.best.genotype}")
     print(f"The report: {folder.location_of('report.html')}")
     if not result.settings.architecture:
-        print(f"Train the winner to the end with: raynas retrain {shlex.quote(folder.location)}")
+        print(
+            f"Train the best network to the end with: raynas retrain {shlex.quote(folder.location)}"
+        )
     print(f"Export with: raynas export {shlex.quote(folder.location)}")
 
 

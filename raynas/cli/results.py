@@ -1,5 +1,6 @@
 """The commands on a run that exists."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from raynas.errors import RaynasError
 def retrain(
     run: RunFolder,
     network: Annotated[
-        int | None, Option(help="Its number on the front. Default: the run's winner.")
+        int | None, Option(help="Its number on the front. Default: the run's best network.")
     ] = None,
     architecture: Annotated[
         str | None, Option(help="Any of the run's space: JSON, a genotype, or a file of one.")
@@ -28,7 +29,7 @@ def retrain(
         Option("--set", help="Such as training.batch=256 or scale.width=64. Repeatable."),
     ] = None,
 ) -> None:
-    """Train one architecture to the end from fresh weights, and test it."""
+    """Train one architecture to the end from its initial weights, and test it."""
     if network is not None and architecture:
         raise RaynasError("give --network or --architecture, not both")
     with resumable(out, "Run the same command again to continue."):
@@ -48,7 +49,7 @@ def export(
     run: RunFolder,
     network: Annotated[
         int | None,
-        Option(help="Its number on the front. Default: the best retraining, or else network 0."),
+        Option(help="Its number on the front. Default: the run's best network."),
     ] = None,
     format: Annotated[
         str | None, Option(help="pt2 (torch.export, the default), safetensors or onnx.")
@@ -57,9 +58,16 @@ def export(
     space: SameSpace = None,
 ) -> None:
     """Save a network with its class names and preprocessing, checked against its logits."""
+    from raynas import api
     from raynas.exports import writing
 
-    print(writing.export(run, network, format=format, out=out, space=space))
+    result = api.load(run, space)
+    file = writing.export(result, network, format=format, out=out)
+    chosen = result.best if network is None else result.network(network)
+    scored = f"{chosen.accuracy:.1%} {chosen.source.settings.scoring.title} on the validation split"
+    for line in (*result.retrainings[1], f"Exported {result.name_of(chosen)}, with {scored}, to:"):
+        print(line, file=sys.stderr, flush=True)
+    print(file)
 
 
 def report(run: RunFolder) -> None:

@@ -18,8 +18,9 @@ from raynas.discriminator.shrinker import Rule, Shrinker
 from raynas.engine.alone import Trial, calibrate, predict, time_alone, train_alone
 from raynas.engine.device import Arrays, dedicate_process, to_arrays, to_tensors
 from raynas.engine.exchange import Meeting, host_meeting, join_group
+from raynas.engine.faults import HANG_SECONDS, blaming, watching_for_hangs
 from raynas.engine.memory import images_that_fit
-from raynas.engine.metrics import Score, across_sessions, classification
+from raynas.engine.metrics import METRICS, Score, across_sessions
 from raynas.engine.objectives import own_values
 from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings
@@ -41,6 +42,7 @@ class ScoringJob:
     settings: ScoringSettings
     device: str
     threads: int
+    hang_seconds: float = HANG_SECONDS
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,12 @@ class EvaluationActor:
         pass
 
     def score(self, snapshot: Snapshot | Trials, paths: Sequence[Path]) -> list[Any]:
-        if isinstance(snapshot, Trials):
-            return [self._try(snapshot, path) for path in paths]
+        with watching_for_hangs(self._job.hang_seconds):
+            if isinstance(snapshot, Trials):
+                return [self._try(snapshot, path) for path in paths]
+            return self._score(snapshot, paths)
+
+    def _score(self, snapshot: Snapshot, paths: Sequence[Path]) -> list[Score]:
         if snapshot.step != self._step:
             self._scorer.load(ray.get(snapshot.weights))
             self._step = snapshot.step
@@ -91,29 +97,35 @@ class EvaluationActor:
 
     def _try(self, trials: Trials, path: Path) -> tuple[Trial, float | None]:
         """Also gives the path's accuracy on the supernet."""
-        job, space = self._job, self._supernet.space
+        job, name = self._job, f"the path {self._supernet.space.architecture(path)}"
         network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
         images = ray.get(trials.training), job.calibration, ray.get(trials.validation)
-        trial, logits = train_alone(
-            network,
-            images,
-            trials.settings,
-            trials.bar,
-            trials.seed,
-            job.settings,
-            self._device,
-        )
-        if not trial.stopped:
-            own = own_values(
-                self._objectives,
-                lambda: copy.deepcopy(network).eval(),
-                architecture=space.architecture(path),
-                logits=logits,
-                labels=torch.tensor(images[2].labels),
-                **space.cost(path),
+        with blaming(network, lambda: name):
+            trial, logits = train_alone(
+                network,
+                images,
+                trials.settings,
+                trials.bar,
+                trials.seed,
+                job.settings,
+                self._device,
             )
+        if not trial.stopped:
+            own = self._own_values(path, network, logits, images[2])
             trial = replace(trial, score=trial.score._replace(own=own))
-        return trial, self.score(trials.snapshot, [path])[0].accuracy if trials.snapshot else None
+        return trial, self._score(trials.snapshot, [path])[0].accuracy if trials.snapshot else None
+
+    def _own_values(
+        self, path: Path, network: torch.nn.Module, logits: torch.Tensor, images: Images
+    ) -> tuple[float, ...]:
+        return own_values(
+            self._objectives,
+            lambda: copy.deepcopy(network).eval(),
+            architecture=self._supernet.space.architecture(path),
+            logits=logits,
+            labels=torch.tensor(images.labels),
+            **self._supernet.space.cost(path),
+        )
 
 
 class SupernetActor(EvaluationActor):
@@ -148,7 +160,7 @@ class SupernetActor(EvaluationActor):
         }
 
     def notes(self) -> list[str]:
-        return self._trainer.accelerator.notes + self._scorer.accelerator.notes
+        return self._trainer.notes() + self._scorer.accelerator.notes
 
     def host_group(self) -> Meeting:
         meeting, self._kept_open = host_meeting(ray.util.get_node_ip_address())
@@ -161,7 +173,8 @@ class SupernetActor(EvaluationActor):
         self._trainer.load(step, state)
 
     def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
-        return self._trainer.train(paths, together), self.notes()
+        with watching_for_hangs(self._job.hang_seconds):
+            return self._trainer.train(paths, together), self.notes()
 
     def step_seconds(self, seconds: float) -> float:
         return self._trainer.step_seconds(seconds)
@@ -181,13 +194,16 @@ class SupernetActor(EvaluationActor):
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()
 
-    def statistics(self, path: Path) -> Arrays:
-        """The batch-norm statistics of the path's stand-alone network, in fp32."""
-        network = self._supernet.extract(path)
-        return to_arrays(calibrate(network, self._job.calibration, self._device))
+    def rescore(self, path: Path, images: Images) -> tuple[Score, Arrays]:
+        """Return the score and batch-norm statistics of the path's stand-alone network, in fp32."""
+        network, scoring = self._supernet.extract(path), self._job.settings
+        statistics = to_arrays(calibrate(network, self._job.calibration, self._device))
+        outputs = predict(network, images, self._block, self._device, scoring.matches)
+        score = METRICS[scoring.metric](outputs, torch.tensor(images.labels))
+        return score._replace(own=self._own_values(path, network, outputs, images)), statistics
 
-    def test(self, path: Path, weights: Arrays | None, images: Images, templates: Images) -> float:
-        """The accuracy on other images of that network, or of one with its own weights."""
+    def test(self, path: Path, weights: Arrays | None, images: Images, templates: Images) -> Score:
+        """The score on other images of that network, or of one with its own weights."""
         network = self._supernet.extract(path)
         if weights:
             network.load_state_dict(to_tensors(weights))
@@ -196,7 +212,7 @@ class SupernetActor(EvaluationActor):
         scoring = self._job.settings
         outputs = predict(network, images, self._block, self._device, scoring.matches)
         if not scoring.matches:
-            return classification(outputs, torch.tensor(images.labels)).accuracy
+            return METRICS[scoring.metric](outputs, torch.tensor(images.labels))
         enrolled = predict(network, templates, self._block, self._device, embeddings=True)
         return across_sessions(
             scoring.metric, (outputs, images.labels), (enrolled, templates.labels)

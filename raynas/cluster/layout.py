@@ -5,8 +5,9 @@ from typing import Literal, Self
 
 import ray
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from raynas.engine.faults import HANG_SECONDS
 from raynas.errors import RaynasError
 from raynas.schema import Section
 
@@ -31,6 +32,8 @@ class ClusterSettings(Section):
     """The evaluators that share one GPU."""
     idle_seconds: NonNegativeFloat = 60
     """The time without scoring after which evaluators are let go, so that their nodes can go."""
+    hang_seconds: PositiveFloat = HANG_SECONDS
+    """An option or a layer that runs for so long on one batch has hung, and stops the run."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -12,6 +12,7 @@ from unittest import mock
 import ray
 
 from raynas.errors import RaynasError
+from raynas.machine import usable_cores
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, the node's address is then loopback
@@ -37,6 +38,8 @@ def connect(address: str | None = None, **options: Any) -> Iterator[bool]:
     try:
         if address is None or address == "local":
             with _uninterrupted(), privately():
+                # Ray's own count ignores the cores that `taskset` or Slurm has taken away.
+                options.setdefault("num_cpus", usable_cores())
                 ray.init("local", include_dashboard=False, **options)
         else:
             try:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import ray
@@ -21,6 +22,7 @@ from raynas.cluster.layout import ClusterSettings
 from raynas.cluster.pool import Pool
 from raynas.data.images import Images
 from raynas.engine.device import Arrays
+from raynas.engine.metrics import Score
 from raynas.engine.racing import Race
 from raynas.engine.trainer import TrainingSettings, weights_of
 from raynas.space.space import Path
@@ -123,6 +125,11 @@ class Workers:
         plan, snapshot = self._plan, self._snapshot if inherited else None
         trials = Trials(snapshot, plan.images, plan.validation, settings, bar, plan.seed)
         self.pool.use(trials, patient=True)
+
+    def rescore(self, paths: Sequence[Path]) -> list[tuple[Score, Arrays]]:
+        """Return each inherited network's score on the whole validation split, and statistics."""
+        turns = zip(paths, cycle(self.trainers))
+        return fetch_all([t.rescore.remote(path, self._plan.validation) for path, t in turns])
 
     def notes(self) -> list[str]:
         return fetch(self.trainers[0].notes.remote())

@@ -13,7 +13,7 @@ from raynas.data.images import Images, Streamed
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Arrays, as_input, to_arrays
 from raynas.engine.kernels import kernel_routes, routed
-from raynas.engine.metrics import METRICS, Score
+from raynas.engine.metrics import METRICS, Score, classification
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import Diverged, Trainer, TrainingSettings
 from raynas.networks.blocks import without_classifier
@@ -40,11 +40,13 @@ def predict(
 ) -> Tensor:
     """On the CPU. Streamed images are decoded a block at a time."""
     twin = copy.deepcopy(network).eval().to(device)
-    if embeddings:
-        without_classifier(twin)
-    to_channels_last(twin)
     if isinstance(images.pixels, Streamed):
         images.pixels.prepare()
+    if embeddings:
+        with torch.no_grad():
+            logits = twin(as_input(torch.tensor(np.asarray(images.pixels[:2]), device=device)))
+        without_classifier(twin, logits.shape[1])
+    to_channels_last(twin)
     Calibration(twin)  # folds the norms
     blocks = (np.asarray(images.pixels[i : i + block]) for i in range(0, len(images), block))
     with torch.inference_mode(), routed(kernel_routes(twin)):
@@ -82,7 +84,11 @@ def train_alone(
             diverged = True
         calibrate(network, calibration, device)
         logits = predict(network, validation, scoring.block, device, scoring.matches)
-        results.append(score := METRICS[scoring.metric](logits, torch.tensor(validation.labels)))
+        results.append(
+            score := METRICS.get(scoring.metric, classification)(
+                logits, torch.tensor(validation.labels)
+            )
+        )
         weak = score.accuracy + _DOUBT * score.standard_error < bar
         if stopped := diverged or (weak and trainer.step < trainer.steps):
             break

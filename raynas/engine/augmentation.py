@@ -24,6 +24,8 @@ class Augmentation(Section):
     """The largest change of brightness, contrast and saturation, as a share."""
     cutout: float = Field(default=0, ge=0, lt=1)
     """The side of a random patch that is greyed out, as a share of the image's."""
+    balance: bool | None = None
+    """Draw all classes equally often. Default: if the metric is balanced accuracy."""
 
 
 def shifted(

@@ -20,8 +20,10 @@ _WIDEST_CROP = math.log(4 / 3)
 
 
 class _Order:
-    def __init__(self, images: int, size: int, seed: int) -> None:
-        self.images, self.size, self.seed = images, min(size, images), seed
+    """With `labels`, an epoch has equally many images of each class, repeating the rare ones."""
+
+    def __init__(self, images: int, size: int, seed: int, labels: np.ndarray | None = None) -> None:
+        self.images, self.size, self.seed, self._labels = images, min(size, images), seed, labels
         self.per_epoch = images // self.size
         self._epoch, self._rows = -1, np.empty(0, int)
 
@@ -29,8 +31,18 @@ class _Order:
         epoch, position = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
-            self._rows = stream(self.seed, "order", epoch).permutation(self.images)
+            self._rows = self._shuffled(stream(self.seed, "order", epoch))
         return self._rows[position * self.size :][: self.size]
+
+    def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
+        rows = rng.permutation(self.images)
+        if self._labels is None:
+            return rows
+        rows = rows[np.argsort(self._labels[rows], kind="stable")]
+        _, starts, sizes = np.unique(self._labels[rows], return_index=True, return_counts=True)
+        turn = np.arange(self.images) // len(sizes)
+        kind = np.resize(rng.permutation(len(sizes)), self.images)
+        return rng.permutation(rows[starts[kind] + turn % sizes[kind]])
 
 
 class _Shares(Dataset):
@@ -69,7 +81,9 @@ class Batches:
         device: torch.device,
         loaders: int | None = None,
     ) -> None:
-        self._order = _Order(len(images), size, seed)
+        self._order = _Order(
+            len(images), size, seed, images.labels if augmentation.balance else None
+        )
         self.size, self.per_epoch = self._order.size, self._order.per_epoch
         self._augmentation, self._seed, self._device = augmentation, seed, device
         self._labels = torch.tensor(images.labels)

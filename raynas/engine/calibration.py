@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.engine.device import compute_type
 from raynas.engine.frozen import ACTIVATIONS, Frozen, scale_and_activate, suits_onednn
+from raynas.supernet.freezing import is_frozen
 
 _WORDS = ("same", "valid")  # paddings that oneDNN's operators do not take
 _ROW = 256  # values that a CPU reduces side by side
@@ -46,7 +47,9 @@ class Calibration:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Each batch norm that runs in the block takes its input's mean and biased variance."""
+        """Each batch norm that runs in the block takes its input's mean and biased variance,
+        unless it is frozen.
+        """
         self.is_measuring = True
         try:
             yield
@@ -60,11 +63,14 @@ class Calibration:
             self._measured.clear()
 
     def _measure(self, norm: _BatchNorm, inputs: tuple[Tensor, ...]) -> None:
-        if self.is_measuring:
+        if not self.is_measuring:
+            return
+        if not self._replayed:
+            self._folded.pop(norm, None)
+        if not is_frozen(norm):
             _set_statistics(norm, *(measured := moments(inputs[0])))
             if not self._replayed:
                 self._measured[norm].append(measured)
-                self._folded.pop(norm, None)
 
     def _fuse(self, layers: list[nn.Module]) -> list[Callable[[Any], Any]]:
         fused: list[Callable[[Any], Any]] = []

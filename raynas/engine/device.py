@@ -1,6 +1,7 @@
 """Getting networks, images and weights onto a device, in the form that runs fastest there."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -50,7 +51,9 @@ def dedicate_process(threads: int) -> None:
     glibc hands large blocks back to the kernel as they are freed, so that every layer's output
     is faulted in afresh, which can cost more than computing it. It is told to keep them.
     """
-    torch.set_num_threads(threads)
+    # Threads beyond the cores that the process may use spin while they wait for each other.
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
+    torch.set_num_threads(min(threads, allowed))
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

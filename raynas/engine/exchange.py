@@ -20,7 +20,11 @@ def host_meeting(host: str) -> tuple[Meeting, object]:
     socket is bound here, because a TCPStore would listen on every interface.
     """
     if host in ("127.0.0.1", "::1"):
-        return f"{tempfile.gettempdir()}/raynas-{uuid4().hex}", None
+        if not os.path.isdir("/proc/self/fd"):
+            return f"{tempfile.gettempdir()}/raynas-{uuid4().hex}", None
+        # A file without a name goes away with its process, however that ends.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}", file
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]

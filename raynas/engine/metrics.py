@@ -46,6 +46,30 @@ def classification(logits: Tensor, labels: Tensor) -> Score:
     return Score(accuracy, error, math.inf if math.isnan(loss) else loss)
 
 
+def balanced(logits: Tensor, labels: Tensor) -> Score:
+    """The mean of the classes' recalls, over the classes that `labels` has."""
+    right, classes = hits(logits, labels).numpy(force=True), labels.numpy(force=True)
+
+    def recalls(count: int) -> tuple[np.ndarray, np.ndarray]:
+        sizes = np.bincount(classes[:count])
+        return np.bincount(classes[:count], right[:count])[sizes > 0] / sizes[sizes > 0], sizes
+
+    recall, sizes = recalls(len(classes))
+    error = math.sqrt((recall * (1 - recall) / sizes[sizes > 0]).sum()) / len(recall)
+    losses = functional.cross_entropy(logits, labels, reduction="none").numpy(force=True)
+    loss = float((losses / sizes[classes]).sum() / len(recall))
+    trail = tuple(float(recalls(end)[0].mean()) for end in marks(len(classes)))
+    return Score(float(recall.mean()), error, math.inf if math.isnan(loss) else loss, trail)
+
+
+def chance(metric: str, labels: np.ndarray) -> float:
+    """Return the best score that can be expected of a guess which does not see the images."""
+    if metric == "eer":
+        return 0.5
+    sizes = np.unique(labels, return_counts=True)[1]
+    return float(sizes.max() / sizes.sum() if metric == "accuracy" else 1 / len(sizes))
+
+
 def identification(embeddings: Tensor, labels: Tensor) -> Score:
     """The rank-1 rate of each image against the others. The equal error rate breaks ties."""
     found, _, rate = _matched(embeddings, labels)
@@ -60,6 +84,7 @@ def verification(embeddings: Tensor, labels: Tensor) -> Score:
 
 METRICS: dict[str, Metric] = {
     "accuracy": classification,
+    "balanced_accuracy": balanced,
     "arr": identification,
     "eer": verification,
 }
@@ -67,10 +92,12 @@ METRICS: dict[str, Metric] = {
 
 def across_sessions(
     metric: str, probes: tuple[Tensor, Any], templates: tuple[Tensor, Any]
-) -> float:
+) -> Score:
     """From the embeddings and the labels of each."""
     measures = measure(cosine(probes[0], templates[0]), probes[1], templates[1])
-    return measures.arr.value if metric == "arr" else 1 - measures.eer.value
+    arr, eer = measures.arr.value, measures.eer.value
+    value, loss = (arr, eer) if metric == "arr" else (1 - eer, 1 - arr)
+    return Score(value, math.sqrt(value * (1 - value) / len(probes[1])), loss)
 
 
 def _matched(embeddings: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray, float]:

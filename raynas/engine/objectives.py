@@ -1,7 +1,6 @@
 """A user's own objectives: functions of a scored path, to be minimised."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +36,7 @@ def own_values(
         try:
             values.append(float(objective(**arguments)))
         except Exception as error:
-            raise RaynasError(f"the objective {name} failed with {error!r}") from error
-        if not math.isfinite(values[-1]):
-            raise RaynasError(f"the objective {name} gave {values[-1]} for {facts['architecture']}")
+            raise RaynasError(
+                f"the objective {name} failed with {error!r} on {facts['architecture']}"
+            ) from error
     return tuple(values)

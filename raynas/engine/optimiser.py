@@ -47,22 +47,22 @@ class Optimiser:
         return gradients
 
     @torch.no_grad()
-    def step(self, gradients: Mapping[str, Tensor], rate: float) -> None:
-        settings, scale = self._settings, None
-        if settings.clip and gradients:
-            scale = (nn.utils.get_total_norm(gradients.values()) / settings.clip).clamp(min=1)
+    def step(self, gradients: Mapping[str, Tensor], rate: float) -> Tensor:
+        """Update the weights, unless a gradient is NaN or infinite. Return the gradients' norm."""
+        settings, norm = self._settings, nn.utils.get_total_norm(gradients.values())
         by_decay = defaultdict(list)
         for name, gradient in gradients.items():
             decays = settings.decay_vectors or gradient.ndim > 1
             by_decay[settings.weight_decay * decays].append(name)
         for decay, names in by_decay.items():
-            self._update(names, [gradients[name] for name in names], scale, rate, decay)
+            self._update(names, [gradients[name] for name in names], norm, rate, decay)
+        return norm
 
     def _update(
         self,
         names: list[str],
         gradients: list[Tensor],
-        scale: Tensor | None,
+        norm: Tensor,
         rate: float,
         decay: float,
     ) -> None:
@@ -70,8 +70,10 @@ class Optimiser:
             return [self.buffers[kind + name] for name in names]
 
         settings, weights = self._settings, list[Tensor](map(self.parameters.__getitem__, names))
-        common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "grad_scale": scale}
-        common |= {"fused": True, "maximize": False}
+        common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "maximize": False}
+        # The fused kernels clip and skip by themselves, so the host need not wait for the norm.
+        common |= {"fused": True, "found_inf": (~norm.isfinite()).float()}
+        common["grad_scale"] = (norm / settings.clip).clamp(min=1) if settings.clip else None
         if settings.optimiser == "sgd":
             common |= {"momentum": settings.momentum, "nesterov": settings.nesterov}
             sgd(weights, gradients, buffers(MOMENTUM), dampening=0.0, **common)

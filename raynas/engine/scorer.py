@@ -21,7 +21,8 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.acceleration import Accelerator, EngineSettings
 from raynas.engine.calibration import Calibration, is_plain_sequence
 from raynas.engine.device import Arrays, as_input, autocast, choose_precision, to_tensors
-from raynas.engine.metrics import METRICS, Metric, Score, hits, marks
+from raynas.engine.faults import blaming
+from raynas.engine.metrics import METRICS, Metric, Score, classification, hits, marks
 from raynas.engine.objectives import Objective, own_values
 from raynas.engine.racing import Race, Verdict
 from raynas.errors import RaynasError
@@ -36,8 +37,8 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class ScoringSettings(EngineSettings):
-    metric: Literal["accuracy", "arr", "eer"] = "accuracy"
-    """What `accuracy` holds. With `data.layout`: `arr`, the default then, or `eer` for 1 - EER."""
+    metric: Literal["auto", "accuracy", "balanced_accuracy", "arr", "eer"] = "auto"
+    """`accuracy`, or `balanced_accuracy` on skewed classes. With `data.layout`, `arr` or `eer`."""
     calibration_images: int = Field(default=500, ge=2)
     """The training images that give a path its batch-norm statistics, as one batch."""
     validation_images: PositiveInt = 1000
@@ -50,20 +51,32 @@ class ScoringSettings(EngineSettings):
     @property
     def matches(self) -> bool:
         """Whether networks are judged by matching their embeddings, not by their classes."""
-        return self.metric != "accuracy"
+        return self.metric in ("arr", "eer")
 
     @property
     def title(self) -> str:
-        return {"accuracy": "accuracy", "arr": "ARR", "eer": "1 - EER"}[self.metric]
+        return {"arr": "ARR", "eer": "1 - EER"}.get(self.metric, self.metric.replace("_", " "))
 
     def images(self, dataset: Dataset, seed: int) -> tuple[Images, Images]:
         """A run's fixed calibration batch and validation subset."""
         rng = stream(seed, "scoring images")
+        training, validation = dataset.split(TRAIN), dataset.split(VALIDATION)
+        if self.metric == "balanced_accuracy":  # a rare class counts as much as a common one
+            training = training[_evenly(training.labels, self.calibration_images, rng)]
+            validation = validation[_evenly(validation.labels, self.validation_images, rng)]
         sample = Images.sample_classes if self.matches else Images.sample
         return (
-            dataset.split(TRAIN).sample(self.calibration_images, rng),
-            sample(dataset.split(VALIDATION), self.validation_images, rng),
+            training.sample(self.calibration_images, rng),
+            sample(validation, self.validation_images, rng),
         )
+
+
+def _evenly(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `count` rows, taken from the classes in turn for as long as each has any left."""
+    rows = rng.permutation(len(labels))
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    turn = np.arange(len(rows)) - np.searchsorted(labels[rows], labels[rows])
+    return np.sort(rows[np.lexsort((rng.random(len(rows)), turn))[:count]])
 
 
 def default_block(shape: tuple[int, int, int], device_type: str) -> int:
@@ -97,9 +110,9 @@ class Scorer:
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         to_channels_last(self.supernet.to(device))
         self._source, self._cache_mb = supernet, settings.cache_mb
-        self._device, self._metric = device, metric or METRICS[settings.metric]
+        self._device, self._metric = device, metric or METRICS.get(settings.metric, classification)
         if settings.matches:
-            without_classifier(self.supernet)
+            without_classifier(self.supernet, supernet.output_shape[0])
         self.precision = choose_precision(settings.precision, device)
         self.accelerator = Accelerator(self.supernet, supernet.shape, settings, device)
         self._stages, self._choices = _split_into_stages(self.supernet)
@@ -191,7 +204,12 @@ class Scorer:
                 self.supernet.select(functions[function][0])
                 forks = set(accumulate(shared[index:], min))  # where later paths leave this one
                 judge = partial(race.verdict, function) if race else None
-                yield functions[function], *self._run(stack, forks, judge)
+                with blaming(self.supernet, partial(self._name_of, functions[function][0])):
+                    outputs, verdict = self._run(stack, forks, judge)
+                yield functions[function], outputs, verdict
+
+    def _name_of(self, path: Path) -> str:
+        return f"the path {self.supernet.space.architecture(path)}"
 
     def _run(
         self, stack: list[_Prefix], forks: set[int], judge: Callable[..., Any] | None

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, distributed, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from raynas.data.images import Images
 from raynas.engine.acceleration import Accelerator, EngineSettings
@@ -25,6 +27,7 @@ from raynas.engine.device import (
     to_tensors,
 )
 from raynas.engine.exchange import summed_over_ranks
+from raynas.engine.faults import blaming, source_of_nan
 from raynas.engine.kernels import Route, routed
 from raynas.engine.memory import images_that_fit
 from raynas.engine.optimiser import BUFFERS, Optimiser, OptimiserSettings
@@ -33,9 +36,12 @@ from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import Path
+from raynas.supernet.freezing import set_training
 from raynas.supernet.supernet import Supernet, to_channels_last
 
 _AUXILIARY = "auxiliary:"
+_RUNAWAY_WEIGHT = 1e4  # a weight this large means that the learning rate is to blame for a NaN
+_RECENT_STEPS, _MOST_SKIPPED = 32, 28
 
 
 class Diverged(RaynasError):
@@ -62,7 +68,7 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     drop_path: float = Field(default=0, ge=0, lt=1)
     """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
     auxiliary: NonNegativeFloat = 0
-    """In a network with an `Auxiliary` head, such as `darts`: the weight of its loss."""
+    """The weight of an auxiliary loss: of an `Auxiliary` head, or of further outputs in a tuple."""
 
     def rate(self, step: int, steps: int) -> float:
         step = min(step, steps)  # a rehearsal may go on past the end
@@ -86,7 +92,7 @@ class Trainer:
     """Trains `network` in place. A step changes only the weights that its forward pass used.
 
     With a process `group`, every rank takes the same path on its share of the batch, so only that
-    path's gradients are exchanged.
+    path's gradients are exchanged. A step whose gradient is NaN or infinite is skipped.
     """
 
     _replayable = True  # whether the network does the same work in every step
@@ -115,6 +121,8 @@ class Trainer:
             for tap, head in zip(taps, heads, strict=True)
         ]
         self._auxiliary_logits: list[Tensor] = []
+        self._skipped: deque[bool] = deque(maxlen=_RECENT_STEPS)
+        self._culprits: dict[tuple[Path | None, ...], str] = {}
         steady = self._replayable and not (self._drops or taps)
         self.accelerator = Accelerator(network, shape, settings, device, steady)
         self.accelerator.take_over(network)
@@ -164,19 +172,66 @@ class Trainer:
     def _learned(self) -> dict[str, nn.Parameter]:
         return dict(self.network.named_parameters())
 
+    def notes(self) -> list[str]:
+        """Return what the user should know of the training so far."""
+        skipping = (
+            f"{name} gives NaN, so its steps are skipped" for name in self._culprits.values()
+        )
+        return [*self.accelerator.notes, *dict.fromkeys(skipping)]
+
     def _train(self, steps: Iterable[Sequence[Path | None]]) -> float:
-        self.network.train()
+        set_training(self.network)
         devices = [self._device] if self._device.type == "cuda" else []
-        with self.accelerator.applied(), routed(self._taps), torch.random.fork_rng(devices):
-            losses = [self._step(paths) for paths in steps]
-        loss = torch.stack(losses).mean().item() if losses else 0.0
-        if not math.isfinite(loss):
+        taken: list[Sequence[Path | None]] = []
+        outcomes = []
+        with torch.random.fork_rng(devices):
+            blame = blaming(self.network, lambda: self._name_of(taken[-1]))
+            with blame, self.accelerator.applied(), routed(self._taps):
+                for paths in steps:
+                    taken.append(paths)
+                    outcomes.append(self._step(paths))
+            if not outcomes:
+                return 0.0
+            losses, norms = torch.stack(outcomes).cpu().T
+            for paths, skipped in zip(taken, (~norms.isfinite()).tolist(), strict=True):
+                self._skipped.append(skipped)
+                if skipped:
+                    self._explain_nan(paths)
+        return losses[losses.isfinite()].mean().item()
+
+    def _explain_nan(self, paths: Sequence[Path | None]) -> None:
+        """Find what a skipped step is due to, and raise if training cannot go on."""
+        weights = self._optimiser.parameters.values()
+        if not nn.utils.get_total_norm(weights, math.inf) < _RUNAWAY_WEIGHT:
             raise Diverged(
                 f"training diverged before step {self.step}; lower training.learning_rate"
             )
-        return loss
+        if tuple(paths) not in self._culprits and len(self._culprits) < _RECENT_STEPS:
+            self._culprits[tuple(paths)] = self._source_of_nan(paths) or self._name_of(paths)
+        if sum(self._skipped) >= min(_MOST_SKIPPED, self.steps):
+            culprit = self._culprits.get(tuple(paths)) or self._name_of(paths)
+            raise Diverged(f"{culprit} gives NaN, and so do nearly all steps; mend or remove it")
+
+    def _source_of_nan(self, paths: Sequence[Path | None]) -> str | None:
+        [(images, labels), *_] = self._parts(self._batches)
+
+        def backward(twin: Any) -> None:
+            for path in paths:
+                twin.select(path)
+                with autocast(self._device, self.precision):
+                    output = twin(images)
+                if (loss := self._losses(output, labels)[0]).requires_grad:
+                    loss.backward()
+
+        return None if None in paths else source_of_nan(self.network, backward)
+
+    def _name_of(self, paths: Sequence[Path | None]) -> str:
+        if not isinstance(self.network, Supernet) or paths[0] is None:
+            return "the network"
+        return f"the path {self.network.space.architecture(paths[0])}"
 
     def _step(self, paths: Sequence[Path | None]) -> Tensor:
+        """Take one step, and return its loss and the norm of its gradient."""
         for drop in self._drops:
             drop.rate = self._settings.drop_path * min(self.step / self.steps, 1)
         parts, losses = self._parts(self._batches), list[Tensor]()
@@ -189,9 +244,9 @@ class Trainer:
                     for name, gradient in self._optimiser.take_gradients().items():
                         self._optimiser.parameters[name].grad = gradient.clone()
                 losses.append(self._accumulate(*part, self._batches.size))
-        self._update()
+        loss, norm = torch.stack(losses).mean(), self._update()
         self.step += 1
-        return torch.stack(losses).mean()
+        return torch.stack([loss, norm.to(loss)])
 
     def _parts(self, batches: Batches) -> list[tuple[Tensor, Tensor]]:
         """This rank's share of the step's batch, in micro-batches. It also seeds the dropout."""
@@ -209,18 +264,24 @@ class Trainer:
     def _accumulate(
         self, images: Tensor, labels: Tensor, batch: int, precision: Precision | None = None
     ) -> Tensor:
-        def loss_of(logits: Tensor) -> Tensor:
-            smoothing = self._settings.label_smoothing
-            return functional.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
-
         with autocast(self._device, precision or self.precision):
-            logits = self.network(images)
-        total = loss = loss_of(logits)
-        while self._auxiliary_logits:
-            total = total + self._settings.auxiliary * loss_of(self._auxiliary_logits.pop())
+            output = self.network(images)
+        loss, *auxiliary = self._losses(output, labels)
+        total = loss + self._settings.auxiliary * sum(auxiliary) if auxiliary else loss
         if total.requires_grad:  # a path may have no weights at all
             (total * (len(labels) / batch)).backward()
         return loss.detach()
+
+    def _losses(self, output: Any, labels: Tensor) -> list[Tensor]:
+        """Return the loss of the logits, and then those of the auxiliary outputs."""
+        logits, *others = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+        others = [x for x in others if x.shape == logits.shape and self._settings.auxiliary]
+        others, self._auxiliary_logits = others + self._auxiliary_logits, []
+        smoothing = self._settings.label_smoothing
+        return [
+            functional.cross_entropy(x.float(), labels, label_smoothing=smoothing)
+            for x in (logits, *others)
+        ]
 
     def _tap(self, head: nn.Module, x: Any) -> Any:
         self._auxiliary_logits.append(head(x))
@@ -234,5 +295,5 @@ class Trainer:
         own = self._optimiser.take_gradients()
         return dict(zip(own, self._summed(list(own.values())), strict=True))
 
-    def _update(self) -> None:
-        self._optimiser.step(self._gradients(), self._settings.rate(self.step, self.steps))
+    def _update(self) -> Tensor:
+        return self._optimiser.step(self._gradients(), self._settings.rate(self.step, self.steps))

@@ -4,8 +4,8 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
@@ -74,10 +74,26 @@ def _trace(module: nn.Module, about: dict[str, Any]) -> torch.export.ExportedPro
     """The quicker tracer takes `len(x)` for a constant, and the strict one does not."""
     images, batch = torch.zeros(2, *about["shape"]), {0: torch.export.Dim.DYNAMIC}
     export = partial(torch.export.export, module, (images,), dynamic_shapes=(batch,))
-    with suppress(Exception):
-        return export(strict=False)
+    with _without_torch_s_output():
+        with suppress(Exception):
+            return export(strict=False)
+        try:
+            return export(strict=True)
+        except Exception as error:
+            reason = str(error).splitlines()[0]
+            raise RaynasError(
+                f"torch.export cannot trace this network: {reason}; --format safetensors needs no "
+                "tracing"
+            ) from error
+
+
+@contextmanager
+def _without_torch_s_output() -> Iterator[None]:
+    """A failed trace would print and log the whole graph up to the failure."""
+    before = logging.root.manager.disable
+    logging.disable()
     try:
-        return export(strict=True)
-    except Exception as error:
-        reason = str(error).splitlines()[0]
-        raise RaynasError(f"torch.export cannot trace this network: {reason}") from error
+        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -3,14 +3,17 @@
 import json
 import os
 
+import numpy as np
 import safetensors
 from torch import nn
 
+from raynas.engine.checks import gives
 from raynas.errors import RaynasError
 from raynas.exports.formats import ABOUT
 from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
 from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.store.migration import migrated_scale
 
 
 def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -> nn.Module:
@@ -24,12 +27,15 @@ def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -
     space = SPACES.get(about["space"]) if space is None else space
     if space is None:
         raise RaynasError(f"{file} is from a space of your own; pass it as space=...")
-    supernet = build_supernet(
-        space, about["scale"], tuple(about["shape"]), len(about["classes"]), 0
-    )
+    scale = about["scale"] if "check" in about else migrated_scale(about["scale"])
+    supernet = build_supernet(space, scale, tuple(about["shape"]), len(about["classes"]), 0)
     network = supernet.extract(supernet.space.path(about["architecture"]))
     try:
         network.load_state_dict(state)
     except RuntimeError:
         raise RaynasError(f"the weights in {file} do not fit this space") from None
-    return (without_classifier(network) if about.get("outputs") == "embeddings" else network).eval()
+    if about.get("outputs") == "embeddings":
+        without_classifier(network, len(about["classes"]))
+    if "check" in about and not gives(network, about["shape"], np.array(about["check"])):
+        raise RaynasError(f"the space has changed since {file} was exported: its outputs differ")
+    return network.eval()

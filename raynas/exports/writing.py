@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from raynas.api import Location, load
+from raynas.engine.checks import outputs_of
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
 from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
-from raynas.pipeline.derived import retrainings
 from raynas.pipeline.result import Network, Result
 from raynas.pipeline.spaces import SpaceLike, build_supernet
 from raynas.store.folder import Folder
@@ -29,7 +29,7 @@ def export(
     """Write a network to `out`, or into the run's `exports`. Returns where.
 
     Args:
-        network: Its number on the front. Default: the run's most accurate retraining, or else 0.
+        network: Its number on the front. Default: the run's `best`.
         format: "pt2" for `torch.export`, "safetensors" or "onnx". Default: by `out`, or "pt2".
         space: Needed only if the run's space has no import path.
     """
@@ -42,13 +42,10 @@ def export(
         raise RaynasError(f"{file} is not a name for {format}; change one of them")
     if file and file.exists():
         raise RaynasError(f"{file} exists; name a new file")
-    result = source = load(run, space)
-    stem = f"network-{network or 0}"
-    if network is None and (retrained := retrainings(result)):
-        source = retrained[0]
-        stem = f"retrained-{source.run.folder.name}"
-
-    content = _checked(source, source.network(network or 0), format)
+    result = load(run, space)
+    chosen = result.best if network is None else result.network(network)
+    stem = result.name_of(chosen).replace("retraining", "retrained").replace(" ", "-")
+    content = _checked(chosen.source, chosen, format)
     folder = Folder(file.parent) if file else result.run.folder
     name = file.name if file else f"exports/{stem}.{format}"
     (folder.create if file else folder.write)(name, content)
@@ -60,10 +57,11 @@ def _checked(result: Result, network: Network, format: str) -> bytes:
         space = result.passed.space_of(settings)
         fresh = build_supernet(space, settings.scale, result.shape, len(result.classes), 0)
         empty = fresh.extract(fresh.space.path(network.architecture)).eval()
-        return without_classifier(empty) if settings.scoring.matches else empty
+        return without_classifier(empty, len(result.classes)) if settings.scoring.matches else empty
 
     settings, module = result.settings, network.module()
-    content, reloaded = FORMATS[format](module, _about(result, network), blank)
+    about = _about(result, network) | {"check": outputs_of(module, result.shape).tolist()}
+    content, reloaded = FORMATS[format](module, about, blank)
     images = torch.rand(3, *result.shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         for batch in (images, images[:1]):
@@ -93,5 +91,6 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
             "divide_by": 255,
         },
         "weights": network.weights,
+        "metric": settings.scoring.metric,
         "validation_accuracy": network.accuracy,
     }

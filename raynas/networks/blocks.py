@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
+from raynas.errors import RaynasError
+from raynas.supernet.choice import Choice
+
 Activation = Callable[..., nn.Module]  # such as nn.ReLU; it is given inplace=True
 
 _SMALLEST_MAP = 4
@@ -52,14 +55,38 @@ class Bypassed(nn.Module):
         return x.flatten(1)
 
 
-def without_classifier(network: nn.Module) -> nn.Module:
-    """From now on it gives embeddings: what its last linear layer took, if it has one."""
-    linear = last_linear(network)
+def without_classifier(network: nn.Module, classes: int) -> nn.Module:
+    """Change the network to give embeddings, and return it.
+
+    They are the input of its last linear layer with an output for each class, if it has one.
+    """
+    linears, _ = _classifiers(network, classes)
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if child is linear:
+            if child in linears:
                 setattr(parent, name, Bypassed(child))
     return network
+
+
+def _classifiers(module: nn.Module, classes: int) -> tuple[list[nn.Module], bool]:
+    """Return each path's classifier within the module, and whether every path has one there."""
+    if isinstance(module, nn.Linear) and module.out_features == classes:
+        return [module], True
+    if isinstance(module, Choice):
+        found = [_classifiers(option, classes) for option in module.options]
+        return [x for linears, _ in found for x in linears], all(every for _, every in found)
+    later: list[nn.Module] = []
+    for child in reversed(list(module.children())):
+        linears, every = _classifiers(child, classes)
+        if linears and later:
+            raise RaynasError(
+                "which linear layer is the classifier depends on a later Choice, so the network "
+                "has no one embedding to match; give every option of that Choice a classifier"
+            )
+        if every:
+            return linears, True
+        later = later or linears
+    return later, False
 
 
 def without_affine(module: nn.Module) -> nn.Module:

@@ -11,15 +11,16 @@ import numpy as np
 from raynas.data.dataset import reopen_dataset
 from raynas.data.splits import SPLIT_NAMES
 from raynas.engine.latency import LatencyTable
+from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError
 from raynas.pipeline.inputs import (
     Inputs,
     Passed,
     own_objectives,
     price,
-    rebuild_supernet,
     reload_dataset,
     stored_latency,
+    unchanged_supernet,
 )
 from raynas.pipeline.result import Result, require_supernet
 from raynas.pipeline.settings import Settings, merged, parse_settings
@@ -27,8 +28,6 @@ from raynas.pipeline.spaces import build_supernet
 from raynas.space.notation import is_notation, parse_architecture
 from raynas.space.space import Architecture, Space
 from raynas.store.run import Run
-
-RETRAINED = "retrained"  # the subfolder of a run that holds its retrainings
 
 _FOR_A_NEW_BUDGET = (
     "limits",
@@ -41,7 +40,7 @@ _FOR_A_NEW_BUDGET = (
     "time",
 )
 _FOR_RETRAINING = ("training", "scale", "data", "scoring", "cluster", "seed", "checkpoint_seconds")
-_RECIPE = {"ramp": 0.03, "cutout": 0.25, "decay_vectors": False, "sampling": "uniform"}
+_RECIPE = {"ramp": 0.03, "cutout": 0.25, "decay_vectors": False}
 _RECIPE |= {"drop_path": 0.2, "auxiliary": 0.4}  # for networks that have places for them
 _TUNED = {  # for the machine that the first run had
     "cluster": {},
@@ -67,26 +66,41 @@ def new_budget(origin: Run, changes: Mapping[str, Any]) -> Settings:
 
 
 def budget_inputs(origin: Run, settings: Settings, passed: Passed) -> Inputs:
-    supernet = rebuild_supernet(origin, settings, passed)
+    supernet = unchanged_supernet(origin, settings, passed)
     if settings.latency == parse_settings(origin.manifest.settings).latency:
         table = stored_latency(origin)
     else:
         table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
     dataset, objectives = reload_dataset(origin, settings, passed), own_objectives(settings, passed)
-    return Inputs(dataset, supernet, objectives, price(supernet, settings, table), origin)
+    return Inputs(
+        dataset,
+        supernet,
+        objectives,
+        price(supernet, settings, table),
+        origin,
+        request=_request(origin, settings),
+    )
 
 
 def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
-    """Twice the supernet's epochs, with a ramp, cutout, and no decay of norms and biases."""
+    """Twice the supernet's epochs, with a ramp, cutout, and no decay of norms and biases.
+
+    What the user chose for the run stands.
+    """
     base = _inherited(result.run, changes, _FOR_RETRAINING, "it has no part in a retraining")
     base |= {"method": "spos", "prior": None, "darts": {}}
     if "size" in merged(changes).get("data", {}):
         base["data"]["stream"] = None
+    requested, defaults = result.run.manifest.request.get("training", {}), TrainingSettings()
+    open_to_the_recipe = {
+        name: value
+        for name, value in _RECIPE.items()
+        if name not in requested and base["training"][name] == getattr(defaults, name)
+    }
     recipe = {
         "origin": result.run.folder.location,
         "architecture": architecture,
-        "training": _RECIPE | {"epochs": 2 * result.settings.training.epochs},
-        "scoring.validation_images": 1000 if result.settings.data.stream else 10_000,
+        "training": open_to_the_recipe | {"epochs": 2 * result.settings.training.epochs},
         "objectives": ["accuracy"],
         "limits": dict.fromkeys(base["limits"]),
         "confirm.trainings": 0,
@@ -111,14 +125,14 @@ def retraining_inputs(result: Result, settings: Settings, passed: Passed) -> Inp
         dataset = reopen_dataset(settings.reading, result.shape[0], splits, passed.data)
         if list(dataset.names()) != stored["name"].to_pylist() or dataset.classes != result.classes:
             raise RaynasError(f"the images are not those that {origin.folder.location} searched")
-    rebuild_supernet(origin, result.settings, passed)  # it is still the run's space
+    unchanged_supernet(origin, result.settings, passed)  # it is still the run's space
     space = passed.space_of(settings)
     assert settings.architecture
     supernet = build_supernet(
         space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
     )
     supernet.space.path(settings.architecture)
-    return Inputs(dataset, supernet, {}, None)
+    return Inputs(dataset, supernet, {}, None, request=_request(origin, settings))
 
 
 def retraining_name(settings: Settings) -> str:
@@ -127,15 +141,6 @@ def retraining_name(settings: Settings) -> str:
         mode="json", exclude={"cluster": True, "origin": True, "data": {"source"}}
     )
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def retrainings(result: Result) -> list[Result]:
-    """The finished ones in the run's folder, the most accurate first."""
-    folder = result.run.folder
-    inside = (folder.inside(f"{RETRAINED}/{name}") for name in folder.list(RETRAINED))
-    runs = [Run.open(child) for child in inside if child.list("manifests")]
-    finished = [Result(run, result.passed) for run in runs if run.manifest.statistics]
-    return sorted(finished, key=lambda retrained: -retrained.best.accuracy)
 
 
 def read_architecture(text: str, space: Space) -> Architecture:
@@ -154,4 +159,22 @@ def _inherited(
         if name.partition(".")[0] not in (*allowed, "data"):
             raise RaynasError(f"{name} cannot change: {reason}; {', '.join(allowed)} can")
     untuned: Any = {section: names or True for section, names in _TUNED.items()}
-    return parse_settings(origin.manifest.settings).model_dump(exclude=untuned)
+    inherited = parse_settings(origin.manifest.settings).model_dump(exclude=untuned)
+    return merged(inherited, _chosen_by_hand(origin.manifest.request))
+
+
+def _chosen_by_hand(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the values that a run would otherwise have tuned for its machine."""
+    return {
+        section: {name: x for name, x in values[section].items() if name in (names or [name])}
+        for section, names in _TUNED.items()
+        if isinstance(values.get(section), Mapping)
+    }
+
+
+def _request(origin: Run, settings: Settings) -> dict[str, Any]:
+    """Return what the user has set, in the origin or now, for a later run to inherit."""
+    return merged(
+        origin.manifest.request,
+        _chosen_by_hand(settings.model_dump(mode="json", exclude_unset=True)),
+    )

@@ -75,7 +75,7 @@ class Display(Progress):
     def note(self, notes: Sequence[str]) -> None:
         """Each reason once, however many options it holds for."""
         for note in notes:
-            if (reason := note.rpartition(": ")[2]) not in self._noted:
+            if (reason := note.rpartition("as it is: ")[2]) not in self._noted:
                 self._noted.add(reason)
                 self.say(f"Note: {note}")
 

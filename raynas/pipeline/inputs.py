@@ -13,6 +13,7 @@ from raynas.darts.relaxation import Relaxation
 from raynas.data.dataset import Dataset, load_dataset, reopen_dataset
 from raynas.data.sources import PASSED
 from raynas.data.splits import SPLIT_NAMES
+from raynas.engine.checks import space_gives
 from raynas.engine.device import seeded_torch
 from raynas.engine.latency import LatencyTable
 from raynas.engine.objectives import Objective, arguments_of
@@ -51,6 +52,7 @@ class Inputs:
     trained: Run | None = None  # whose checkpoint a new run starts from
     prior: Prior | None = None
     relaxation: Relaxation | None = None  # what a differentiable search trains instead
+    request: dict[str, Any] | None = None  # what the user set, if the settings are another run's
 
 
 def separate_data(data: Any) -> tuple[Any, Any]:
@@ -77,7 +79,10 @@ def new_inputs(settings: Settings, passed: Passed) -> Inputs:
 
 
 def stored_inputs(run: Run, settings: Settings, passed: Passed) -> Inputs:
-    supernet, objectives = rebuild_supernet(run, settings, passed), own_objectives(settings, passed)
+    supernet, objectives = (
+        unchanged_supernet(run, settings, passed),
+        own_objectives(settings, passed),
+    )
     table = price(supernet, settings, stored_latency(run))
     dataset, prior = reload_dataset(run, settings, passed), stored_prior(run, run.manifest.prior)
     relaxation = _relax(supernet, settings, passed, prior)
@@ -152,6 +157,21 @@ def rebuild_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
             "weights or costs differ"
         )
     return supernet
+
+
+def unchanged_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
+    """Return the run's supernet, after checking that its paths still compute what they did."""
+    supernet, name = rebuild_supernet(run, settings, passed), run.manifest.space_outputs
+    if name and not space_gives(supernet, run.arrays(name)):
+        raise changed_space(run)
+    return supernet
+
+
+def changed_space(run: Run) -> RaynasError:
+    return RaynasError(
+        f"the space's code has changed since {run.folder.location} was started: with the same "
+        "weights it gives other outputs; restore it, or search again"
+    )
 
 
 def reload_dataset(run: Run, settings: Settings, passed: Passed) -> Dataset:

@@ -1,5 +1,6 @@
 """One driver's part of a run: its checked inputs, and its actors, started anew when one is lost."""
 
+import copy
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,10 +18,12 @@ from raynas.cluster.shipping import serialise
 from raynas.cluster.start import connect
 from raynas.cluster.workers import Blueprint, Workers
 from raynas.data.splits import SPLIT_NAMES, TRAIN, VALIDATION
+from raynas.engine.checks import space_outputs
 from raynas.engine.device import Arrays, to_arrays
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
+from raynas.networks.blocks import without_classifier
 from raynas.pipeline.display import Display
 from raynas.pipeline.duration import format_duration
 from raynas.pipeline.estimate import fitted, rehearse
@@ -46,6 +49,11 @@ def _progress(run: Run) -> object:
 
 class Job:
     def __init__(self, settings: Settings, inputs: Inputs, display: Display) -> None:
+        self._request = settings.model_dump(mode="json", exclude_unset=True)
+        chose_metric, settings = (
+            settings.scoring.metric == "auto",
+            settings.for_data(inputs.dataset),
+        )
         self._settings, self._inputs, self._display = settings, inputs, display
         self._dataset, self._supernet = dataset, supernet = inputs.dataset, inputs.supernet
         self._began = display.began
@@ -59,6 +67,13 @@ class Job:
         supernet.normalize.fit(self._scoring_images[0].pixels)
         self._try_objectives()
         display.say(f"Data: {dataset.describe()}")
+        if chose_metric and settings.training.balance:
+            display.say(
+                "The classes are skewed, so networks are trained and judged for balanced accuracy, "
+                "in which every class counts equally. --set scoring.metric=accuracy changes that."
+            )
+        if settings.scoring.matches:  # a head that has no one embedding is refused here
+            without_classifier(copy.deepcopy(supernet), len(dataset.classes))
         ends = zip(supernet.space.cost_names, feasible.smallest, feasible.largest, strict=True)
         ranges = {name: pair for name, *pair in ends}
         text = " to ".join(map(format_quantity, ranges["macs"])) + " MACs"
@@ -83,11 +98,7 @@ class Job:
         with connect(address) as private:
             self._given, self._private = self._settings, private
             self._settle(self._given)
-            validation = self._dataset.split(VALIDATION)
-            self._images = (
-                ray.put(self._train),
-                ray.put(validation[: None if self._given.confirm.trainings else 0]),
-            )
+            self._images = ray.put(self._train), ray.put(self._dataset.split(VALIDATION))
             self._code = serialise(self._supernet), serialise(self._inputs.objectives)
             yield
 
@@ -133,18 +144,31 @@ class Job:
         origin, prior = self._inputs.trained, self._inputs.prior
         manifest = Manifest(
             settings=self._settings.model_dump(mode="json"),
+            request=self._inputs.request or self._request,
             shape=dataset.shape,
             classes=dataset.classes,
             data_fingerprint=dataset.fingerprint(),
             space_fingerprint=self._supernet.fingerprint(),
             splits=put_table(folder, "splits", splits),
             checkpoint=put_arrays(folder, "checkpoints", self._initial_state()),
+            space_outputs=put_arrays(folder, "outputs", space_outputs(self._supernet)),
             step=origin.manifest.step if origin else 0,
             space_size=self._supernet.space.size,
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
             prior=put(folder, "priors", "json", prior.as_bytes()) if prior else None,
         )
         return Run.create(folder, manifest)
+
+    def repair(self, run: Run) -> None:
+        """If a file of the run is damaged, go back to before it was written."""
+        if not (damage := run.damage()):
+            return
+        if not run.roll_back():
+            if self._settings.origin and not self._settings.architecture:
+                self._inputs = replace(self._inputs, trained=Run.open(self._settings.origin))
+            run.commit(checkpoint=put_arrays(run.folder, "checkpoints", self._initial_state()))
+        reason = str(damage).partition("; `raynas")[0]
+        self._display.say(f"{reason}. Going back to step {run.manifest.step}.")
 
     def complete(self, run: Run) -> None:
         settings, losses = self._settings, 0
@@ -181,7 +205,12 @@ class Job:
         )
         assert cluster.threads
         job = ScoringJob(
-            *self._code, *self._scoring_images, settings.scoring, cluster.device, cluster.threads
+            *self._code,
+            *self._scoring_images,
+            settings.scoring,
+            cluster.device,
+            cluster.threads,
+            cluster.hang_seconds,
         )
         relaxed = ray.put((serialise(relaxation), settings.darts)) if relaxation else None
         workers = Workers(

@@ -15,6 +15,8 @@ from raynas.space.front import non_dominated
 from raynas.space.space import COSTS, Path, Space
 from raynas.store.run import Run, put_table
 
+_WORST = 1e30
+
 # Latency and the user's objectives add columns.
 SCHEMA = pa.schema(
     {
@@ -61,8 +63,12 @@ def score_columns(
 
 
 def minimised(columns: Any, objectives: Sequence[str]) -> np.ndarray:
-    """[paths, objectives] from named columns. Accuracy, which comes first, is negated."""
-    return np.column_stack([-np.array(columns["accuracy"]), *(columns[c] for c in objectives[1:])])
+    """[paths, objectives] from named columns. Accuracy, which comes first, is negated.
+
+    A path with an objective that is NaN or infinite is the worst in all of them.
+    """
+    rows = np.column_stack([-np.array(columns["accuracy"]), *(columns[c] for c in objectives[1:])])
+    return np.where(np.isfinite(rows).all(1, keepdims=True), rows, _WORST)
 
 
 def front_of(candidates: pa.Table, objectives: Sequence[str]) -> pa.Table:
@@ -102,7 +108,8 @@ class Record:
         self._points.append((curve, step, value))
 
     def add_loss(self, step: int, loss: float) -> None:
-        self._losses[step] = loss
+        if np.isfinite(loss):  # it is not, if all of the steps were skipped
+            self._losses[step] = loss
 
     def spend_on(self, work: str) -> None:
         """The time from now on is counted for this."""

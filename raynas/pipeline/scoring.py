@@ -1,5 +1,6 @@
 """Getting paths scored and recorded, and a searcher's loop on top of that."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from raynas.cluster.pool import Pool
@@ -14,6 +15,19 @@ from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import Path
+
+
+def failed_paths(record: Record, step: int) -> list[str]:
+    """Return a sentence for each cause of paths being left off the front."""
+    scores, notes = record.scores[step], []
+    for index, name in enumerate(["the network", *(f"the objective {n}" for n in record.own)]):
+        values = ((path, (score.loss, *score.own)[index:]) for path, score in scores.items())
+        if failed := [path for path, rest in values if rest and not math.isfinite(rest[0])]:
+            notes.append(
+                f"{name} gives NaN or infinity on {len(failed)} of {len(scores)} paths, which are "
+                f"left off the front; one is {record.space.architecture(min(failed))}"
+            )
+    return notes
 
 
 class Scoring:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     BeforeValidator,
     Field,
@@ -17,7 +18,9 @@ from pydantic import (
 
 from raynas.cluster.layout import ClusterSettings
 from raynas.darts.trainer import DartsSettings
+from raynas.data.dataset import Dataset
 from raynas.data.sources import KINDS, DataSettings
+from raynas.data.splits import TRAIN
 from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.discriminator.shrinker import Rule, ShrinkingSettings
 from raynas.engine.latency import LatencySettings
@@ -30,6 +33,8 @@ from raynas.pipeline.imports import import_path
 from raynas.schema import Section, validated
 from raynas.space.limits import Limits
 from raynas.space.space import COSTS, LATENCY, Architecture
+
+_SKEW = 2  # classes are skewed if the commonest has so many times the images of the rarest
 
 OBJECTIVES = ("accuracy", *COSTS, LATENCY)
 _COLUMNS = (
@@ -72,7 +77,7 @@ class ConfirmSettings(Section):
     trainings: NonNegativeInt = 10
     """Finalists that are trained stand-alone, the supernet's pick and the largest path first."""
     random: NonNegativeInt = 2
-    """Random paths of the winner's size that are trained after them, for comparison."""
+    """Random paths of the best finalist's size that are trained after them, for comparison."""
     epochs: PositiveInt | None = None
     """Of each. Default: a sixth of the supernet's, or more of them to reach 200 steps."""
     parallel: PositiveInt | None = None
@@ -198,7 +203,17 @@ class Settings(Section):
         return Rule(self.shrinking, self.discriminator, self.limits, traded, self.seed)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
-        return parse_settings(self.model_dump(), changes)
+        return parse_settings(self.model_dump(exclude_unset=True), changes)
+
+    def for_data(self, dataset: Dataset) -> "Settings":
+        """Return these with the metric settled, and with it whether training is balanced."""
+        metric = self.scoring.metric
+        if metric == "auto":
+            sizes = np.unique(dataset.split(TRAIN).labels, return_counts=True)[1]
+            metric = "balanced_accuracy" if sizes.max() >= _SKEW * sizes.min() else "accuracy"
+        balance = self.training.balance
+        balance = metric == "balanced_accuracy" if balance is None else balance
+        return self.changed({"scoring.metric": metric, "training.balance": balance})
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,15 +9,18 @@ from pydantic import Field, TypeAdapter, ValidationError
 from torch import nn
 
 from raynas.engine.device import seeded_torch
+from raynas.engine.faults import watching_for_hangs
 from raynas.errors import RaynasError, suggest
 from raynas.networks import SPACES
 from raynas.pipeline.imports import import_path, imported
 from raynas.schema import explain
+from raynas.store.migration import LOOSE
+from raynas.supernet.freezing import mark_frozen
 from raynas.supernet.supernet import Supernet
 
 SpaceLike = str | nn.Module | Callable[..., nn.Module]
 
-_NUMBER_OR_TEXT = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
+_IN_TURN = Field(union_mode="left_to_right")
 
 
 def space_name(space: SpaceLike) -> str | None:
@@ -28,7 +31,7 @@ def space_name(space: SpaceLike) -> str | None:
 def build_supernet(
     space: SpaceLike, scale: Mapping[str, Any], shape: tuple[int, int, int], classes: int, seed: int
 ) -> Supernet:
-    with seeded_torch(seed, "weights"):
+    with seeded_torch(seed, "weights"), watching_for_hangs():
         supernet = Supernet(build_network(space, scale, shape, classes), shape)
     if supernet.output_shape != (classes,):
         raise RaynasError(
@@ -48,10 +51,10 @@ def build_network(
     function = _import(space) if isinstance(space, str) else space
     if not isinstance(function, nn.Module):
         offered = {"image_size": shape[1:], "relaxed": relaxed}
-        return _call(function, shape[0], classes, scale, offered)
+        return mark_frozen(_call(function, shape[0], classes, scale, offered))
     if scale:
         raise RaynasError("scale needs a space that is a function, not a finished module")
-    return copy.deepcopy(function).cpu()
+    return mark_frozen(copy.deepcopy(function).cpu())
 
 
 def _import(space: str) -> Callable[..., nn.Module]:
@@ -72,7 +75,11 @@ def _call(
     scale: Mapping[str, Any],
     offered: Mapping[str, Any],
 ) -> nn.Module:
-    parameters = dict(list(inspect.signature(function).parameters.items())[2:])
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except NameError:  # an annotation names what is only imported for type checkers
+        signature = inspect.signature(function)
+    parameters = dict(list(signature.parameters.items())[2:])
     arguments = {name: value for name, value in offered.items() if name in parameters}
     for name, value in scale.items():
         if name not in parameters:
@@ -91,11 +98,24 @@ def _call(
 
 
 def _as_declared(value: Any, parameter: inspect.Parameter) -> Any:
-    """Files and the command line give text, which is read by the parameter's annotation."""
+    """Return the value in the type of the parameter's annotation, or else of its default.
+
+    Files and the command line give every value as text.
+    """
+    loose = isinstance(value, dict) and LOOSE in value
+    value = value[LOOSE] if loose else value
     kind = parameter.annotation
     if kind is parameter.empty or isinstance(kind, str):
-        kind = _NUMBER_OR_TEXT if isinstance(value, str) else Any
+        kind = bool if loose else _type_of_unannotated(value, parameter.default)
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         raise RaynasError(explain(error, f"scale.{parameter.name}")) from None
+
+
+def _type_of_unannotated(value: Any, default: Any) -> Any:
+    if not isinstance(value, str) or isinstance(default, str):
+        return Any
+    if isinstance(default, bool) or value.lower() in ("true", "false"):
+        return Annotated[bool | str, _IN_TURN]
+    return Annotated[int | float | str, _IN_TURN]

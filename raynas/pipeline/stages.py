@@ -24,7 +24,7 @@ from raynas.pipeline.display import SCORING, TRAINING, Display
 from raynas.pipeline.finish import finish
 from raynas.pipeline.inputs import Inputs
 from raynas.pipeline.record import Record
-from raynas.pipeline.scoring import Scoring
+from raynas.pipeline.scoring import Scoring, failed_paths
 from raynas.pipeline.settings import Settings
 from raynas.searchers.finals import Finals, Shortlist
 from raynas.searchers.opinion import Opinion
@@ -128,7 +128,7 @@ class Pipeline:
 
         if (
             shrinking.racing
-            and not self.settings.scoring.matches
+            and self.settings.scoring.metric == "accuracy"
             and racing_pays(self.space, paths)
         ):
             bands = cost_bands(self.settings.rule.costs(self.space, paths), shrinking.bands)
@@ -188,6 +188,7 @@ class Pipeline:
             self.scoring().evaluate([self._only])
         else:
             self.scoring().search(self.feasible, shrunk, self.settings)
+        self.display.note(failed_paths(self.record, self.step))
         self.save()
         self.display.reach(SCORING, len(self.record), len(self.record))  # limits may leave fewer
 

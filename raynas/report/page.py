@@ -1,13 +1,11 @@
 """A run's `report.html`."""
 
 import json
-import math
 
 import pyarrow as pa
 import yaml
 
 from raynas.discriminator.shrinker import why_not_shrunk
-from raynas.pipeline.derived import retrainings
 from raynas.pipeline.inputs import stored_prior
 from raynas.pipeline.result import Result
 from raynas.pipeline.verdicts import ROLES, verdicts
@@ -22,7 +20,7 @@ _COLOURS = 13
 
 def write_page(result: Result) -> str:
     manifest, settings = result.run.manifest, result.settings
-    options = sorted({o for n in (*result.front, result.winner) for o in n.architecture.values()})
+    options = sorted({o for n in result.front for o in n.architecture.values()})
     return render(
         result.run.folder,
         "page.html",
@@ -30,8 +28,7 @@ def write_page(result: Result) -> str:
         manifest=manifest,
         verdicts=verdicts(result),
         roles=ROLES,
-        tested=_tested(result),
-        retrained=[(other, _tested(other)) for other in retrainings(result)],
+        retrained=result.retrainings[0],
         figures=_search_figures(result) | _confirm_figures(result),
         finalists=[
             row | {"architecture": json.loads(row["architecture"])}
@@ -48,13 +45,6 @@ def write_page(result: Result) -> str:
         limits=settings.limits.model_dump(exclude_none=True),
         settings=yaml.safe_dump(manifest.settings, sort_keys=False, allow_unicode=True),
     )
-
-
-def _tested(result: Result) -> str | None:
-    if (accuracy := result.test_accuracy) is None:
-        return None
-    images = result.splits["split"].to_pylist().count("test")
-    return f"{accuracy:.1%} ± {100 * math.sqrt(accuracy * (1 - accuracy) / images):.1f}"
 
 
 def _search_figures(result: Result) -> dict[str, str]:
@@ -89,7 +79,9 @@ def _confirm_figures(result: Result) -> dict[str, str]:
     others = [row for row in rows if row["architecture"] != winner["architecture"]]
     shown = [winner, *(row for row in others if row["role"] in ("supernet", "largest", "random"))]
     names = [
-        "the winner" if row is winner else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
+        "the best finalist"
+        if row is winner
+        else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
         for row in shown
     ]
     figures = {"baselines": charts.baselines(shown, names)}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Trust = Literal["misled", "undecided", "borne out"]
+Trust = Literal["misled", "beaten", "undecided", "borne out"]
 
 NOISE = 2  # standard errors within which two accuracies are not told apart
 
@@ -25,14 +25,28 @@ def winner_of(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     return max(results, key=lambda row: (not row["stopped"], row["accuracy"], -row["loss"]))
 
 
+def beats_guessing(score: float, standard_error: float, chance: float) -> bool:
+    return score - chance > NOISE * standard_error + 1e-9
+
+
+def at_the_end_of(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, float]:
+    """Return `first` as it stood when `second` ended, which for a stopped training was early."""
+    accuracy = first["early_accuracy" if second["stopped"] else "accuracy"]
+    return {"accuracy": accuracy, "standard_error": first["standard_error"]}
+
+
 def trust_in_supernet(results: Sequence[Mapping[str, Any]]) -> Trust:
-    """Misled if its pick is clearly beaten by a path that it rated no higher. Otherwise borne out
-    if the pick clearly beats another.
+    """Return how the supernet's pick fared when it was trained alone.
+
+    It misled if a path that it rated no higher is clearly better, and was beaten if any other is.
+    Otherwise it is borne out if it is clearly better than some finalist.
     """
     pick = next(row for row in results if row["role"] == "supernet")
     rating = pick["supernet_accuracy"]  # None after a differentiable search, whose pick is its top
-    lower = [row for row in results if rating is None or row["supernet_accuracy"] <= rating]
-    if clearly_above(winner_of(lower), pick):
+    better = [row for row in results if not row["stopped"] and clearly_above(row, pick)]
+    if any(rating is None or row["supernet_accuracy"] <= rating for row in better):
         return "misled"
-    beaten = any(row["stopped"] or clearly_above(pick, row) for row in results)
-    return "borne out" if beaten else "undecided"
+    if better or pick["stopped"]:
+        return "beaten"
+    ahead = any(clearly_above(at_the_end_of(pick, row), row) for row in results)
+    return "borne out" if ahead else "undecided"

@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from uuid import uuid4
 
 import pyarrow as pa
 from pyarrow import fs
 
 from raynas.errors import RaynasError
 from raynas.store.s3 import ConditionalWriter
+
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")  # what file managers leave in folders
 
 
 class Folder:
@@ -41,26 +44,26 @@ class Folder:
         return self._uri
 
     def list(self, subfolder: str = "") -> list[str]:
+        """Return the sorted names in a subfolder, without hidden ones. A file holds none."""
         selector = fs.FileSelector(f"{self._root}/{subfolder}", allow_not_found=True)
         with self._explained("read"):
             if self._fs.get_file_info(self._root).is_file:
                 raise RaynasError(f"{self.location} is a file, not a folder")
-            return sorted(info.base_name for info in self._fs.get_file_info(selector))
+            if self._fs.get_file_info(selector.base_dir).is_file:
+                return []
+            names = [info.base_name for info in self._fs.get_file_info(selector)]
+        return sorted(n for n in names if not n.startswith(".") and n.lower() not in _LITTER)
 
     def read(self, name: str) -> bytes:
         with self._explained("read"), self._fs.open_input_stream(f"{self._root}/{name}") as file:
             return file.read()
 
-    def write(self, name: str, content: bytes, mode: str = "wb") -> None:
-        """On a local disk too, the file is durable on return."""
+    def write(self, name: str, content: bytes, exclusive: bool = False) -> None:
+        """Write a whole file or none of it. On a local disk too, it is durable on return."""
         path = f"{self._root}/{name}"
         with self._explained("write to"):
             if isinstance(self._fs, fs.LocalFileSystem):
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                with open(path, mode) as local:
-                    local.write(content)
-                    local.flush()
-                    os.fsync(local.fileno())
+                _write_locally(Path(path), content, exclusive)
             else:
                 with self._fs.open_output_stream(path) as remote:
                     remote.write(content)
@@ -74,14 +77,14 @@ class Folder:
             elif self._fs.get_file_info(path).is_file:
                 raise FileExistsError
             else:
-                self.write(name, content, "xb")
+                self.write(name, content, exclusive=True)
 
     @cached_property
     def _s3(self) -> ConditionalWriter:
         return ConditionalWriter(self._uri, self._fs.region)
 
     def delete(self, name: str) -> None:
-        with self._explained("write to"):
+        with self._explained("write to"), suppress(FileNotFoundError):
             self._fs.delete_file(f"{self._root}/{name}")
 
     @contextmanager
@@ -92,3 +95,18 @@ class Folder:
             raise RaynasError(f"another process is writing to {self.location}") from None
         except (OSError, pa.ArrowException) as error:
             raise RaynasError(f"cannot {action} {self.location}: {error}") from None
+
+
+def _write_locally(path: Path, content: bytes, exclusive: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if exclusive:
+            path.touch(exist_ok=False)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

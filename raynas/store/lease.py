@@ -4,12 +4,10 @@ A lease keeps a second driver from starting. What stops a frozen one that wakes 
 manifest number is taken, because a new owner commits before it does anything else.
 """
 
-import fcntl
 import json
 import os
 import re
 import socket
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -17,10 +15,14 @@ from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
+import psutil
+
 from raynas.errors import RaynasError
 from raynas.store.folder import Folder
 
 RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
+
+_held: set[str] = set()  # the tokens of this process's leases
 
 
 def latest_lease(folder: Folder) -> tuple[int, dict[str, Any]]:
@@ -43,16 +45,22 @@ def has_ended(lease: dict[str, Any]) -> bool:
     """Whether its holder released it, or ran on this machine and is dead."""
     if lease.get("released"):
         return True
-    try:
-        with _lock_file(lease.get("token", "")).open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:  # there is no such file here, or its owner lives
+    if lease.get("process_table") != _process_table():
         return False
-    return True
+    if lease["pid"] == os.getpid():
+        return lease["token"] not in _held
+    try:
+        return psutil.Process(lease["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
-def _lock_file(token: str) -> Path:
-    return Path(tempfile.gettempdir(), f"raynas-{re.sub('[^0-9a-f]', '', str(token))}.lock")
+def _process_table() -> str:
+    """Return a name that two processes share only if a process id means the same to both."""
+    boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    if not boot.exists():
+        return socket.gethostname()
+    return f"{boot.read_text().strip()} {namespace.readlink()}"
 
 
 class Lease:
@@ -67,14 +75,12 @@ class Lease:
     def __enter__(self) -> Self:
         self._name = f"leases/{self._await_vacancy() + 1:08d}"
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
-        self._lock = _lock_file(self._token).open("x")  # the kernel unlocks it however we die
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        holder |= {"process_table": _process_table(), "renewed": time.time()}
+        _held.add(self._token)
         try:
-            self._folder.create(
-                f"{self._name}.json", json.dumps(holder | {"renewed": time.time()}).encode()
-            )
+            self._folder.create(f"{self._name}.json", json.dumps(holder).encode())
         except BaseException:
-            self._unlock()
+            _held.remove(self._token)
             raise
         self._renewer.start()
         return self
@@ -82,16 +88,9 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._renewer.join()
-        released = False
         with suppress(RaynasError):
             self._renew(released=True)
-            released = True
-        self._unlock(remove=released)
-
-    def _unlock(self, remove: bool = True) -> None:
-        self._lock.close()
-        if remove:
-            _lock_file(self._token).unlink(missing_ok=True)
+        _held.remove(self._token)
 
     def _await_vacancy(self) -> int:
         """Expiry is judged by watching for a renewal, so the machines' clocks need not agree."""

@@ -2,16 +2,21 @@
 
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
+
+# Up to format 2, these words reached a space's unannotated parameters as True or False.
+LOOSE = "true or false unless annotated"
+_TRUTH_WORDS = ("on", "off", "yes", "no", "y", "n", "t", "f")
 
 # What each format's runs did, where a later setting has another default.
-_IMPLIED = {
+_IMPLIED: dict[int, dict[str, dict[str, Any]]] = {
     1: {
         "data": {"stream": False},
         "training": {"sampling": "uniform"},
         "shrinking": {"racing": False, "memory": False, "reliability": 0},
         "confirm": {"trainings": 0},
     },
+    2: {"scoring": {"metric": "accuracy"}},
 }
 
 
@@ -19,6 +24,15 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     for old in range(manifest.get("format", FORMAT), FORMAT):
         if old == 1 and manifest["settings"].get("objectives") == ["accuracy"]:
             manifest["settings"]["shrinking"]["bands"] = 1  # they needed a cost objective
+        if old == 2:
+            manifest["settings"]["scale"] = migrated_scale(manifest["settings"].get("scale", {}))
         for section, values in _IMPLIED[old].items():
             manifest["settings"][section] = values | manifest["settings"].get(section, {})
     return manifest | {"format": FORMAT}
+
+
+def migrated_scale(scale: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {LOOSE: value} if str(value).lower() in _TRUTH_WORDS else value
+        for name, value in scale.items()
+    }

@@ -1,4 +1,4 @@
-"""What a `--model` can be: a hand-crafted baseline, a network of the zoo, or a run's winner."""
+"""What a `--model` can be: a hand-crafted baseline, a network of the zoo, or a run's best."""
 
 import hashlib
 import json
@@ -111,7 +111,7 @@ class Searched(Contender):
     def __init__(self, location: str, method: Method) -> None:
         self._result = result = Result(Run.open(location), Passed())
         super().__init__(f"searched: {result.run.folder.name}", method)
-        self.signature = json.dumps([result.winner.architecture, result.settings.scale])
+        self.signature = json.dumps([result.best.architecture, result.settings.scale])
 
     def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
         result, dataset, side = self._result, database.dataset, self._method.size
@@ -124,7 +124,7 @@ class Searched(Contender):
             len(dataset.classes),
             self._method.seed,
         )
-        network = supernet.extract(supernet.space.path(result.winner.architecture))
+        network = supernet.extract(supernet.space.path(result.best.architecture))
         return Plan(size, build=partial(_unpacked, serialise(network)))
 
     def _check_unseen(self, database: Database, protocols: Sequence[Protocol]) -> None:

@@ -27,8 +27,7 @@ class Ledger:
         self._rows = {_key(row): row for row in self._read("rows")}
         if any(request["format"] != FORMAT for request in self.requests):
             raise RaynasError(f"{folder.location} is of a later study format; upgrade raynas")
-        visible = [name for name in folder.list() if not name.startswith(".")]
-        if not self.requests and set(visible) - {"leases", "requests"}:
+        if not self.requests and set(folder.list()) - {"leases", "requests"}:
             raise RaynasError(f"{folder.location} is not empty; choose a new folder for the study")
 
     def check(self, method: dict[str, Any], wanted: list[Row]) -> None:

@@ -19,7 +19,7 @@ from raynas.engine.metrics import METRICS
 from raynas.engine.scorer import Scorer, default_block
 from raynas.engine.trainer import Trainer
 from raynas.errors import RaynasError
-from raynas.pipeline.inputs import Passed, new_inputs, separate_data
+from raynas.pipeline.inputs import Passed, new_inputs, separate_data, unchanged_supernet
 from raynas.pipeline.result import Result, require_supernet
 from raynas.pipeline.settings import Settings, parse_settings
 from raynas.pipeline.spaces import SpaceLike
@@ -37,6 +37,7 @@ def score_paths(run: api.Location | Result) -> Any:
     result = run if isinstance(run, Result) else api.load(run)
     require_supernet(result.run)
     settings = result.settings
+    unchanged_supernet(result.run, settings, result.passed)
     images = settings.scoring.images(result.dataset, settings.seed)
     return _bound(ScorePath, result.supernet, settings, images)
 
@@ -51,6 +52,7 @@ def train_paths(space: SpaceLike, data: Any, **settings: Any) -> Any:
     parsed = parse_settings(settings, {"data": data})
     inputs = new_inputs(parsed, Passed(space, images))
     dataset, supernet = inputs.dataset, inputs.supernet
+    parsed = parsed.for_data(dataset)
     calibration, validation = parsed.scoring.images(dataset, parsed.seed)
     supernet.normalize.fit(calibration.pixels)
     return _bound(TrainPath, supernet, parsed, (dataset.split(TRAIN), validation))
