@@ -69,7 +69,8 @@ class Cell(nn.Module):
         for source, _ in self.graph.edges[len(self.edges) :]:
             stride = self.zero.stride if source < self.graph.inputs else 1
             made = {name: make(inputs[0].shape[1], stride) for name, make in self.factories.items()}
-            self.edges.append(Choice(made).to(inputs[0].device).train(self.training))
+            edge = Choice(made).to(inputs[0].device)
+            self.edges.append(edge if self.training else edge.eval())
         self.factories.clear()  # closures, which would have to travel with every copy
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry
 
 from raynas.errors import RaynasError
 from raynas.supernet.cell import Cell, flow
 from raynas.supernet.choice import Choice
+from raynas.supernet.macs import MacCounter, Uncountable
 
 Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation, outermost first
 
@@ -37,32 +37,44 @@ def probe(
     network: nn.Module,
     shape: tuple[int, ...],
     layout: torch.memory_format = torch.contiguous_format,
-) -> tuple[Counter[Scope], tuple[int, ...]]:
-    """The MACs spent directly within each scope, and the shape of the output for one image."""
-    device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
-    images = torch.zeros(1, *shape, device=device).to(memory_format=layout)
-    # Outside inference mode, composite operators decompose. For one image, threads only wait.
-    with torch.inference_mode(False), torch_threads(1), _Flops() as counter:
-        macs, output = meter(network, images, lambda: counter.total // 2)
+    batch: int = 1,
+) -> None:
+    """Run every option, and raise a `RaynasError` that names the first to fail."""
+    with torch_threads(1):  # for so few images, threads only wait
+        meter(network, _blank(network, batch, shape).to(memory_format=layout), lambda: 0)
+
+
+def count_macs(
+    network: nn.Module, shape: tuple[int, ...]
+) -> tuple[Counter[Scope], Counter[Scope], tuple[int, ...]]:
+    """Both of `MacCounter`'s readings within each scope, and the output's shape for one image."""
+    images = _blank(network, 1, shape)
+    # Outside inference mode, composite operators decompose.
+    with torch.inference_mode(False), torch_threads(1), MacCounter(images) as counter:
+        spent, output = meter(network, images, counter.read)
     if not isinstance(output, Tensor):
         raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
-    return macs, tuple(output.shape[1:])
+    macs, registered = (Counter({s: int(pair[i]) for s, pair in spent.items()}) for i in (0, 1))
+    return macs, registered, tuple(output.shape[1:])
 
 
 def meter(
-    network: nn.Module, images: Tensor, read: Callable[[], int]
-) -> tuple[Counter[Scope], Any]:
-    """How far a reading, such as a clock's, moves directly within each scope; and the output."""
+    network: nn.Module, images: Tensor, read: Callable[[], Any]
+) -> tuple[dict[Scope, Any], Any]:
+    """How far a reading, such as a clock's, moves directly within each scope; and the output.
+
+    The network runs in evaluation mode, and each module then returns to its own mode.
+    """
     visitor = _Visitor(network, images.shape[1:], read)
-    training = network.training
     try:
-        visitor.intercept(network.eval())
+        visitor.intercept(network)
         with torch.no_grad(), visitor.within(()):
             output = network(images)
     finally:
-        for module in visitor.intercepted:
-            del module.forward
-        network.train(training)
+        for module, training in visitor.modes.items():
+            module.training = training
+            if isinstance(module, Choice | Cell):
+                del module.forward
     return visitor.spent, output
 
 
@@ -75,37 +87,27 @@ def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]
     }
 
 
-class _Flops(TorchDispatchMode):
-    """torch's formulas without its counter, which tracks every module and imports the compiler."""
-
-    total = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket):
-            self.total += formula(*args, **(kwargs or {}), out_val=output)
-        return output
+def _blank(network: nn.Module, batch: int, shape: tuple[int, ...]) -> Tensor:
+    device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
+    return torch.zeros(batch, *shape, device=device)
 
 
 class _Visitor:
-    def __init__(self, network: nn.Module, shape: tuple[int, ...], read: Callable[[], int]) -> None:
+    def __init__(self, network: nn.Module, shape: tuple[int, ...], read: Callable[[], Any]) -> None:
         self.network, self.shape, self.read = network, shape, read
-        self.spent: Counter[Scope] = Counter()
+        self.spent: dict[Scope, Any] = {}
         self.claimed = 0
-        self.intercepted: set[nn.Module] = set()
+        self.modes: dict[nn.Module, bool] = {}  # whether each module was training
         self.edges: set[nn.Module] = set()
         self.scope: Scope = ()
 
     def intercept(self, root: nn.Module) -> None:
-        for module in set(root.modules()) - self.intercepted:
+        for module in set(root.modules()) - self.modes.keys():
+            self.modes[module] = module.training
             if isinstance(module, Choice | Cell):
                 visit = self.visit_choice if isinstance(module, Choice) else self.visit_cell
                 module.forward = partial(visit, module)  # type: ignore[method-assign, arg-type]
-                self.intercepted.add(module)
+        root.eval()
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
@@ -118,14 +120,16 @@ class _Visitor:
             raise
         except Exception as error:
             culprit = self.describe(*scope[-1]) if scope else "the network"
+            if isinstance(error, Uncountable):
+                raise RaynasError(f"{culprit} {error}") from None
             size = "x".join(map(str, self.shape))
             raise RaynasError(f"{culprit} fails on a {size} image: {error}") from error
         spent = self.unclaimed() - before
-        self.spent[scope] += spent
+        self.spent[scope] = self.spent.get(scope, 0) + spent
         self.claimed += spent
         self.scope = outer
 
-    def unclaimed(self) -> int:
+    def unclaimed(self) -> Any:
         return self.read() - self.claimed
 
     def visit_choice(self, choice: Choice, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +153,9 @@ class _Visitor:
         return outputs[0]
 
     def visit_cell(self, cell: Cell, *inputs: Tensor) -> Tensor:
-        cell.build(inputs)
+        cell.training = self.modes[cell]  # the mode that new edges return to
+        with _disable_current_modes():  # making weights is not work for an image
+            cell.build(inputs)
         self.intercept(cell)
         self.edges.update(cell.edges)
         edges = zip(cell.graph.edges, cell.edges, strict=True)

@@ -14,11 +14,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.errors import RaynasError
 from raynas.space.diagram import UNREACHED
-from raynas.space.space import COSTS, Path
+from raynas.space.space import Path
 from raynas.supernet.cell import Cell, FixedCell
 from raynas.supernet.choice import Choice
+from raynas.supernet.derived_weights import derive_weights_on_access
 from raynas.supernet.discovery import Discovery
-from raynas.supernet.probe import probe, scope_names
+from raynas.supernet.probe import count_macs, probe, scope_names
+from raynas.supernet.squeezes import keep_batch_axis
 
 
 class Normalize(nn.Module):
@@ -59,11 +61,15 @@ class Supernet(nn.Module):
         self.normalize = Normalize(shape[0])
         self.network = network
         _track_statistics(network)
-        macs, self.output_shape = probe(network, shape)
+        if _may_run_other_code(network):
+            keep_batch_axis(network, shape)
+        macs, registered, self.output_shape = count_macs(network, shape)
         _track_statistics(network)  # again, for the edges that the probe built
+        derive_weights_on_access(network)
         self.normalize.contiguous = not _runs_channels_last(network, shape)
         found = Discovery(network)
         self.space = found.space(macs)
+        self._hashed = (self.space if registered == macs else found.space(registered)).diagram
         names = scope_names(network, macs)
         self.scopes = {name: found.condition(scope) for scope, name in names.items()}
         self._choices, self._cells = found.choices, found.cells
@@ -85,7 +91,7 @@ class Supernet(nn.Module):
     def extract(self, path: Path, weights: "Supernet | None" = None) -> nn.Sequential:
         """The path as an independent network, with a copy of its weights and no choices left.
 
-        With `weights`, a copy of this supernet, it takes them from there and is in its mode.
+        With `weights`, a copy of this supernet, it takes them and each module's mode from there.
         """
         copies: dict[int, Any] = {}  # deepcopy's memo: whatever is in it stands in for the original
         twins = dict(zip(self.modules(), (weights or self).modules(), strict=True))
@@ -100,7 +106,9 @@ class Supernet(nn.Module):
                     module.graph.edges, module.edges, self._cells[module].choices, strict=True
                 )
                 kept = [(edge, fixed(m)) for edge, m, choice in edges if path[choice] != UNREACHED]
-                copies[id(module)] = FixedCell(kept, module.graph.outputs, module.zero.stride)
+                cell = FixedCell(kept, module.graph.outputs, module.zero.stride)
+                cell.training = cell.edges.training = cell.zero.training = twins[module].training
+                copies[id(module)] = cell
             else:
                 for child in module.children():
                     fixed(child)
@@ -108,21 +116,26 @@ class Supernet(nn.Module):
                     _own_tensors(module), _own_tensors(twins[module]), strict=True
                 ):
                     copies[id(own)] = copy.deepcopy(twin, copies)
+                copy.deepcopy(module, copies).training = twins[module].training
             return copy.deepcopy(module, copies)
 
         parts = OrderedDict(normalize=fixed(self.normalize), network=fixed(self.network))
-        return nn.Sequential(parts).train((weights or self).training)
+        network = nn.Sequential(parts)
+        network.training = (weights or self).training
+        return network
 
     def fingerprint(self) -> str:
-        """A hash of the choices, the weights' names and shapes, and the options' costs."""
-        diagram, counted = self.space.diagram, len(COSTS)
+        """A hash of the choices, the weights' names and shapes, and the options' costs.
+
+        Runs and latency tables store it, so it must not follow the formulas in `macs.py`. The MACs
+        in it are those of torch's own formulas.
+        """
+        diagram = self._hashed
         structure = [
             [(choice.name, choice.options) for choice in self.space.choices],
             [(name, list(tensor.shape)) for name, tensor in self.state_dict().items()],
-            sorted(
-                {tuple(cost) for cost in diagram.cost[..., :counted].reshape(-1, counted).tolist()}
-            ),
-            diagram.fixed_cost[:counted].tolist(),
+            sorted({tuple(cost) for costs in diagram.cost.tolist() for cost in costs}),
+            diagram.fixed_cost.tolist(),
         ]
         return hashlib.sha256(json.dumps(structure).encode()).hexdigest()
 
@@ -139,9 +152,17 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
+def _may_run_other_code(network: nn.Module) -> bool:
+    """Whether a module, or a factory of a cell's edges, is neither torch's nor this library's."""
+    parts: list[Any] = [type(module) for module in network.modules()]
+    parts += [f for m in network.modules() if isinstance(m, Cell) for f in m.factories.values()]
+    homes = (getattr(part, "__module__", None) or "" for part in parts)
+    return not all(home.startswith(("torch.", "raynas.")) for home in homes)
+
+
 def _runs_channels_last(network: nn.Module, shape: tuple[int, int, int]) -> bool:
     """`Tensor.view` may refuse that layout, as in the common `x.view(len(x), -1)`."""
-    if all(type(m).__module__.startswith(("torch.", "raynas.")) for m in network.modules()):
+    if not _may_run_other_code(network):
         return True
     twin = copy.deepcopy(network)
     to_channels_last(twin)
