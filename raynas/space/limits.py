@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterator
 from decimal import Decimal
+from functools import cached_property, partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from raynas.errors import RaynasError
 from raynas.schema import Section
+from raynas.space.counting import count_paths
 from raynas.space.diagram import END, UNREACHED
 from raynas.space.space import UNITS, Path, Space, as_paths
 
@@ -55,12 +57,29 @@ def _shown(name: str, cost: float) -> str:
     return f"{cost / UNITS[name]:.3g}ms" if name in UNITS else f"{cost:,.0f}"
 
 
+def _log_shares(space: Space) -> np.ndarray:
+    """[choices, options]: the log of each option's probability, up to a factor that all paths have.
+
+    Leaving that factor out gives exact zeros where every path meets a choice of equal options.
+    """
+    logs = np.zeros((len(space.choices), space.sizes.max()))
+    for row, choice, size in zip(logs, space.choices, space.sizes, strict=True):
+        if choice.odds:
+            row[:size] = np.log(choice.odds)
+        elif () not in choice.reached:
+            row[:size] = -np.log(size)
+    return logs
+
+
 class Feasible:
     """The paths of a space that meet the limits.
 
-    Paths are built one choice at a time. Each option is weighted by the number of ways to finish
-    within what is left of the limits, counted on a grid. So a limit that one path in 10^9 meets
-    costs no more than a loose one, and draws are uniform up to the grid's resolution.
+    A draw is distributed as if each choice that it reaches took an option at random, however many
+    paths lie below that option, and draws over a limit were thrown away.
+
+    Paths are built one choice at a time. Each option is weighted by the chance of finishing within
+    what is left of the limits, worked out on a grid. So a limit that one path in 10^9 meets costs
+    no more than a loose one, and the distribution holds up to the grid's resolution.
     """
 
     def __init__(self, space: Space, limits: Limits | None = None) -> None:
@@ -73,6 +92,7 @@ class Feasible:
         given = self.limits.model_dump()
         names = space.cost_names
         self.bounds = np.array([(given[name] or np.inf) * UNITS.get(name, 1) for name in names])
+        self.bounds = self.bounds.round(3)  # or 1.001 ms would be just under 1,001,000 ns
         for name, bound, low, high in zip(
             names, self.bounds, self.smallest, self.largest, strict=True
         ):
@@ -90,12 +110,31 @@ class Feasible:
         self._excess = excess[..., binding] * self._offered[..., None]
         points = int(_GRID_POINTS ** (1 / len(binding))) if len(binding) else 1
         self._unit = self._slack // (points - 1) + 1 if len(binding) else self._slack
-        self._log_ways = self._count_ways(self._slack // self._unit + 1)
+        self._log_shares = _log_shares(space)[diagram.choice]
+        self._log_ways = self._count_ways(self._log_shares)
         if next(self._enumerate(), None) is None:
             both = " and ".join(
                 f"limits.{names[i]}={_shown(names[i], self.bounds[i])}" for i in binding
             )
             raise RaynasError(f"no path meets {both} together, though some meet each; raise one")
+
+    @property
+    def count(self) -> int:
+        """How many paths meet the limits. It is an estimate unless `count_is_exact`."""
+        return self._counted[0]
+
+    @property
+    def count_is_exact(self) -> bool:
+        return self._counted[1]
+
+    @cached_property
+    def _counted(self) -> tuple[int, bool]:
+        if not len(self._slack):
+            return self.space.size, True
+        ways = self._count_ways(np.zeros_like(self._log_shares))
+        child, log_ways = self.space.diagram.child, partial(self._look_up, ways)
+        count, exact = count_paths(child, self._offered, self._excess, self._slack, log_ways)
+        return min(max(count, 1), self.space.size), exact
 
     def new_among(self, paths: np.ndarray, seen: Container[Path]) -> list[Path]:
         """The distinct feasible ones that are not in `seen`."""
@@ -139,12 +178,13 @@ class Feasible:
             totals[node] = extreme(through[self._offered[node]], axis=0)
         return totals
 
-    def _count_ways(self, grid: np.ndarray) -> np.ndarray:
+    def _count_ways(self, log_shares: np.ndarray) -> np.ndarray:
         """[nodes, *grid]: the log of the number of ways to finish with so many units to spend.
 
-        Costs are rounded down, so a count may be too high but never misses a path.
+        A way counts as the product of its options' shares, which are [nodes, options]. Costs are
+        rounded down, so a count may be too high but never misses a path.
         """
-        child = self.space.diagram.child
+        child, grid = self.space.diagram.child, self._slack // self._unit + 1
         ways = np.full((len(child), *grid), -np.inf)
         ways[END] = 0
         for node, option in zip(*np.nonzero(self._offered[1:]), strict=True):
@@ -152,19 +192,23 @@ class Feasible:
             if (units < grid).all():
                 here = (node + 1, *(slice(spent, None) for spent in units))
                 there = (child[node + 1, option], *(slice(left) for left in grid - units))
-                ways[here] = np.logaddexp(ways[here], ways[there])
+                ways[here] = np.logaddexp(ways[here], ways[there] + log_shares[node + 1, option])
         return ways
 
     def _log_weights(self, nodes: np.ndarray, slack: np.ndarray) -> np.ndarray:
         """[nodes, options], -inf for an option that cannot lead to a feasible path."""
+        return self._look_up(self._log_ways, nodes, slack)
+
+    def _look_up(self, table: np.ndarray, nodes: np.ndarray, slack: np.ndarray) -> np.ndarray:
+        """[nodes, options]: what a table from `_count_ways` holds for the rest of the path."""
         left = slack[:, None] - self._excess[nodes]
         units = np.moveaxis(np.maximum(left, 0) // self._unit, -1, 0)
-        ways = self._log_ways[(self.space.diagram.child[nodes], *units)]
+        ways = table[(self.space.diagram.child[nodes], *units)]
         return np.where(self._offered[nodes] & (left >= 0).all(-1), ways, -np.inf)
 
     def _preferences(self, nodes: np.ndarray, slack: np.ndarray, paths: np.ndarray) -> np.ndarray:
         """The log weights by which these unfinished paths draw their next option."""
-        return self._log_weights(nodes, slack)
+        return self._log_weights(nodes, slack) + self._log_shares[nodes]
 
     def _attempt(self, count: int, rng: np.random.Generator) -> np.ndarray:
         diagram = self.space.diagram

@@ -77,11 +77,9 @@ class Probable(Feasible):
         return total
 
     def _preferences(self, nodes: np.ndarray, slack: np.ndarray, paths: np.ndarray) -> np.ndarray:
-        """The prior, times the share of the ways on that the earlier choices have left open."""
-        ways = self._log_weights(nodes, slack)
-        most = self._log_ways.reshape(len(self._log_ways), -1)[self.space.diagram.child[nodes], -1]
+        """The prior, times the chance that random options would finish within the limits."""
         odds = self._log_odds(self.space.diagram.choice[nodes], paths)
-        return ways - np.where(np.isfinite(ways), most, 0) + odds
+        return self._log_weights(nodes, slack) + odds
 
     def _log_odds(self, choices: np.ndarray, paths: np.ndarray) -> np.ndarray:
         """[paths, options] of each path's next choice."""

@@ -27,6 +27,7 @@ class Decision:
     options: tuple[str, ...]
     reached: Condition = ALWAYS
     positions: tuple[float, ...] | None = None  # from 0 to 1, if the options are a range's values
+    odds: tuple[float, ...] | None = None  # the options' probabilities, unless they are equal
 
 
 def as_paths(rows: np.ndarray) -> list[Path]:
@@ -104,6 +105,9 @@ class Space:
     def complete(self, genes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Turn edited paths into paths: draw the newly reached choices, and clear the unreached."""
         drawn = rng.integers(self.sizes, size=genes.shape)
+        for column, choice in zip(drawn.T, self.choices, strict=True):
+            if choice.odds:
+                column[:] = rng.choice(len(choice.odds), len(column), p=choice.odds)
         return self.diagram.walk(np.where(genes == UNREACHED, drawn, genes))[0]
 
     def mutate(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
