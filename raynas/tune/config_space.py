@@ -1,6 +1,7 @@
 """A nested `param_space`, with or without a raynas space, as one space of paths."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +13,7 @@ from raynas.errors import RaynasError, suggest
 from raynas.space.diagram import UNREACHED, Clause
 from raynas.space.space import Decision, Path, Space
 from raynas.tune.placeholders import FUNCTION, REFERENCE, is_placeholder
-from raynas.tune.ranges import range_values
+from raynas.tune.ranges import range_odds, range_values
 
 ARCHITECTURE = "architecture"
 Config = dict[str, Any]
@@ -49,7 +50,10 @@ class ConfigSpace:
                 "there is nothing to search: put domains such as tune.choice in param_space, or "
                 "give the searcher a space="
             )
-        self.space = Space(self._choices, network.charges if network else None)
+        if network:
+            self.space = Space(self._choices, network.charges, cost_names=network.cost_names)
+        else:
+            self.space = Space(self._choices)
 
     def without_objects(self) -> Self:
         """For saving: they may be large, and Tune asks for them again when it restores."""
@@ -111,19 +115,24 @@ class ConfigSpace:
         choice = len(self._choices)
         if not isinstance(domain, Categorical):
             values, positions = range_values(name, domain)
+            odds = range_odds(domain, values)
             self._choices.append(
-                Decision(name, tuple(map(str, values)), frozenset({clause}), positions)
+                Decision(name, tuple(map(str, values)), frozenset({clause}), positions, odds)
             )
             return _Slot(choice, values, domain)
         distinct: dict[str, Any] = {}
+        repeats: Counter[str] = Counter()
         for index, category in enumerate(domain.categories):
             label = self._label(category) or f"{name}#{index}"
             if label in distinct and not self.equal(distinct[label], category):
                 label = f"{label}#{index}"
             distinct.setdefault(label, category)
+            repeats[label] += 1
         if not distinct:
             raise RaynasError(f"the choice {name!r} has no options")
-        self._choices.append(Decision(name, tuple(distinct), frozenset({clause})))
+        shares = tuple(count / repeats.total() for count in repeats.values())
+        odds = shares if len(set(shares)) > 1 else None
+        self._choices.append(Decision(name, tuple(distinct), frozenset({clause}), odds=odds))
         options = [
             self._parse(c, name, (*clause, (choice, i))) for i, c in enumerate(distinct.values())
         ]

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from raynas.errors import RaynasError
 from raynas.schema import explain
-from raynas.space.limits import Feasible, Limits, Quantity
-from raynas.space.space import COSTS, Path
+from raynas.space.limits import Feasible, Limits, Quantity, parse_milliseconds
+from raynas.space.space import LATENCY, Path
 from raynas.tune.config_space import Config, ConfigSpace
 
 
@@ -18,15 +18,17 @@ class ConfigLimits:
         self,
         bounds: Mapping[str, float | str],
         cost: Callable[[Config], Mapping[str, float]] | None,
-        has_table: bool,
+        tabled: tuple[str, ...],
     ) -> None:
+        """`tabled` names the costs that the space's table holds."""
+        numbers = {n: parse_milliseconds(b) if n == LATENCY else b for n, b in bounds.items()}
         try:
-            self._bounds = TypeAdapter(dict[str, Quantity]).validate_python(bounds)
+            self._bounds = TypeAdapter(dict[str, Quantity]).validate_python(numbers)
+            self._tabled = Limits.model_validate({n: b for n, b in bounds.items() if n in tabled})
         except ValidationError as error:
             raise RaynasError(explain(error, "limits.")) from None
         self._cost = cost
-        self._tabled = {n: b for n, b in self._bounds.items() if has_table and n in COSTS}
-        self._others = {n: b for n, b in self._bounds.items() if n not in self._tabled}
+        self._others = {n: b for n, b in self._bounds.items() if n not in tabled}
         if self._others and cost is None:
             name = next(iter(self._others))
             raise RaynasError(
@@ -39,7 +41,7 @@ class ConfigLimits:
 
     def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[Path], float]]:
         """The paths within the table's limits, and how far a path is over the others."""
-        return Feasible(configs.space, Limits(**self._tabled)), partial(self._excess, configs)
+        return Feasible(configs.space, self._tabled), partial(self._excess, configs)
 
     def _excess(self, configs: ConfigSpace, path: Path) -> float:
         if self._cost is None or not self._others:

@@ -1,6 +1,7 @@
 """Tune's numeric domains as ordered lists of values."""
 
 import math
+from typing import Any
 
 import numpy as np
 from ray.tune.search.sample import Float, Integer, LogUniform, Normal, Quantized
@@ -16,9 +17,7 @@ def range_values(name: str, domain: Float | Integer) -> tuple[list[float], tuple
 
     A domain with more than LEVELS values is represented by so many of its quantiles.
     """
-    sampler, whole = domain.get_sampler(), isinstance(domain, Integer)
-    step = sampler.q if isinstance(sampler, Quantized) else int(whole)
-    sampler = sampler.sampler if isinstance(sampler, Quantized) else sampler
+    (sampler, step), whole = _sampler_and_step(domain), isinstance(domain, Integer)
     low, high = domain.lower, domain.upper
     if whole and step == 1:
         high -= 1  # randint leaves out its upper bound, and qrandint with q > 1 does not
@@ -36,6 +35,8 @@ def range_values(name: str, domain: Float | Integer) -> tuple[list[float], tuple
         first, last = math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9)
         if isinstance(sampler, Normal):
             first, last = round(low / step), round(high / step)
+        if isinstance(sampler, LogUniform):
+            first = max(first, 1)
         many = last - first >= LEVELS
         multiples = np.clip(np.rint(values / step), first, last) if many else range(first, last + 1)
         values = np.array(
@@ -45,8 +46,38 @@ def range_values(name: str, domain: Float | Integer) -> tuple[list[float], tuple
     if low > high or not len(values):
         raise RaynasError(f"the range {name!r}, {domain.domain_str}, has no values")
 
-    if isinstance(sampler, Normal):
-        places = ndtr((values - sampler.mean) / sampler.sd)
-    else:
-        places = np.log(values) if isinstance(sampler, LogUniform) else values.astype(float)
+    places = _places(sampler, values)
     return values.tolist(), tuple(((places - places[0]) / (np.ptp(places) or 1)).tolist())
+
+
+def range_odds(domain: Float | Integer, values: list[float]) -> tuple[float, ...] | None:
+    """How often Tune draws each of `range_values`, or None if they are equally likely.
+
+    Tune rounds an integer down to its step, and a float to the nearest step.
+    """
+    (sampler, step), whole = _sampler_and_step(domain), isinstance(domain, Integer)
+    even = not isinstance(sampler, LogUniform | Normal) and (whole or len(values) == LEVELS)
+    if even or not step or len(values) == 1:
+        return None
+    if whole:
+        edges = np.array([*values, values[-1] + step], float)
+    else:
+        ends = (-np.inf, np.inf) if isinstance(sampler, Normal) else (values[0], values[-1])
+        edges = np.array([ends[0], *np.add(values[:-1], values[1:]) / 2, ends[1]])
+    shares = np.diff(_places(sampler, edges)) + 1e-12  # so that rounding rules out no value
+    return tuple((shares / shares.sum()).tolist())
+
+
+def _sampler_and_step(domain: Float | Integer) -> tuple[Any, float]:
+    """The step is 0 for a continuous range."""
+    sampler = domain.get_sampler()
+    if isinstance(sampler, Quantized):
+        return sampler.sampler, sampler.q
+    return sampler, int(isinstance(domain, Integer))
+
+
+def _places(sampler: Any, values: np.ndarray) -> np.ndarray:
+    """The values on a scale along which the sampler's draws are spread evenly."""
+    if isinstance(sampler, Normal):
+        return ndtr((values - sampler.mean) / sampler.sd)
+    return np.log(values) if isinstance(sampler, LogUniform) else values.astype(float)

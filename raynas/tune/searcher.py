@@ -75,7 +75,8 @@ class PDNASSearch(Searcher):
             if self._opinion or not self._network:
                 raise RaynasError("prior= needs a raynas space as space=, and no warm_start")
             self._opinion = PriorOpinion(self._network, prior)
-        self._limits = ConfigLimits(limits or {}, cost, has_table=self._network is not None)
+        tabled = self._network.cost_names if self._network else ()
+        self._limits = ConfigLimits(limits or {}, cost, tabled)
         self._points = list(points_to_evaluate or ())
         self._past: list[tuple[Config, Any]] = []
         if evaluated_rewards is not None:
