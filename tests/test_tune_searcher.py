@@ -11,7 +11,10 @@ from ray.tune.search import Searcher
 from toys import Tangle, supernet_of
 
 from raynas import RaynasError
+from raynas.space.diagram import UNREACHED
+from raynas.space.limits import Feasible
 from raynas.tune import PDNASSearch
+from raynas.tune.config_space import ConfigSpace
 from raynas.tune.ranges import range_values
 
 MIXED = {
@@ -175,6 +178,76 @@ def test_a_raynas_space_brings_its_costs_and_joins_other_domains():
     configs = drive(searcher, 30, lambda config: config["lr"])
     assert max(space.cost(space.path(c["architecture"]))["macs"] for c in configs) <= 30_000
     assert min(config["lr"] for config in configs) < 0.02
+
+
+@pytest.mark.parametrize("extra", [{}, {"lr": tune.uniform(0, 1)}])
+@pytest.mark.parametrize(
+    "limits", [{"latency": "5ms"}, {"latency": 5}, {"latency": "5000us", "macs": "30k"}]
+)
+def test_every_cost_of_a_table_with_latency_is_a_limit(limits, extra):
+    space = supernet_of(Tangle).space
+    space = space.with_latency((when, cost[0] / 6000) for when, cost in space.charges.items())
+    searcher = searcher_of(space, limits=limits)
+    searcher.set_search_properties(None, None, extra)
+
+    def cost(config):
+        return space.cost(space.path(config["architecture"]))
+
+    costs = list(map(cost, drive(searcher, 12, lambda config: -cost(config)["latency"])))
+    assert len(costs) == 12
+    assert all(c["latency"] <= 5 and c["macs"] <= 30_000 for c in costs)
+
+
+def test_a_latency_from_a_cost_function_is_in_milliseconds():
+    space = {"x": tune.randint(1, 9)}
+    searcher = searcher_of(space, limits={"latency": "3ms"}, cost=lambda c: {"latency": c["x"]})
+    assert sorted(config["x"] for config in drive(searcher, 9, lambda config: 0)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "domain",
+    [
+        tune.choice([1, 1, 1, 2]),
+        tune.lograndint(1, 1000),
+        tune.lograndint(1, 10**6),
+        tune.qlograndint(2, 200, 2),
+        tune.qloguniform(0.001, 1, 0.001),
+        tune.qloguniform(1e-5, 1, 1e-5),
+        tune.quniform(0, 1, 0.5),
+        tune.qrandint(0, 10, 5),
+        tune.qrandn(0, 1, 0.5),
+    ],
+)
+def test_values_start_as_likely_as_tune_makes_them(domain):
+    rng, configs = np.random.default_rng(0), ConfigSpace({"x": domain}, None, {})
+    theirs = np.sort(domain.sample(size=8000, random_state=rng))
+    completed = configs.space.complete(np.full((8000, 1), UNREACHED), rng)
+    for paths in (Feasible(configs.space).sample(8000, rng), completed):
+        ours = np.sort([configs.config(path)["x"] for path in paths])
+        below = [np.searchsorted(values, ours + 1e-9) for values in (ours, theirs)]
+        assert abs(below[0] - below[1]).max() < 0.03 * 8000
+
+
+RATE = tune.loguniform(1e-5, 1)
+ADAM = {"name": "adam", "lr": RATE}
+OPTIMISERS = {"o": tune.choice([ADAM, {"name": "sgd", "lr": RATE, "momentum": tune.uniform(0, 1)}])}
+
+
+def test_a_branch_with_more_ranges_is_no_likelier():
+    searcher = searcher_of(OPTIMISERS)
+    names = [searcher.suggest(f"t{trial}")["o"]["name"] for trial in range(200)]
+    assert 80 < names.count("adam") < 120
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_better_branch_is_found_though_most_of_it_is_worse(seed):
+    def loss(config):
+        rate = math.log10(config["o"]["lr"])
+        return (rate + 3) ** 2 if config["o"]["name"] == "adam" else 0.3 + (rate + 1) ** 2 / 50
+
+    configs = drive(searcher_of(OPTIMISERS, seed=seed), 40, loss)
+    assert min(map(loss, configs)) < 0.05
+    assert sum(config["o"]["name"] == "adam" for config in configs[-10:]) >= 5
 
 
 ONE = {"x": tune.choice([1, 2])}

@@ -10,6 +10,7 @@ import moocore
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from raynas.searchers.branches import Branches
 from raynas.searchers.features import Features
 from raynas.searchers.nsga2 import Evolution
 from raynas.searchers.surrogate import Hint, Surrogate, Tuning, learn_tunings
@@ -56,7 +57,7 @@ class GuidedSearch:
     ) -> None:
         self.feasible, self.space, self.seed = feasible, feasible.space, seed
         self._excess, self._hint = excess, hint
-        self._features = Features(self.space)
+        self._features, self._branches = Features(self.space), Branches(self.space)
         self.asked: dict[Path, None] = {}
         self.refused: dict[Path, None] = {}
         self.told: list[Path] = []
@@ -165,9 +166,12 @@ class GuidedSearch:
                 self.feasible.sample(STRANGERS, rng),
             ]
         )
+        branch, batch = self._detour(paths, rng) or (None, batch)
         promise: dict[Path, float] = {}
         ranking: list[Path] = []
         for _ in range(3):  # then climb the model, from the best candidates so far
+            if branch is not None:
+                batch = batch[self._branches.taken(batch)[:, branch]]
             new = self.feasible.new_among(batch, self._taken.new_child(promise))  # type: ignore[arg-type]
             if not new:
                 break
@@ -179,6 +183,21 @@ class GuidedSearch:
             ranking = sorted(promise, key=promise.__getitem__, reverse=True)
             batch = self._edits(self.space.rows(ranking[:2]), rng)
         return ranking
+
+    def _detour(
+        self, ranked: np.ndarray, rng: np.random.Generator
+    ) -> tuple[int, np.ndarray] | None:
+        """On every other turn, a branch that is owed a trial, if any is, and candidates for it."""
+        if not self._branches or self._informed or len(self.asked) % 2:
+            return None
+        drawn = self.feasible.new_among(self.feasible.sample(EDITS, rng), self._taken)
+        strangers = self.space.rows(drawn)
+        branch = self._branches.neglected(self.space.rows(list(self.asked)), strangers)
+        if branch is None:
+            return None
+        known = np.vstack([ranked, strangers])
+        leaders = known[self._branches.taken(known)[:, branch]][:2]
+        return branch, np.vstack([self._edits(leaders, rng), strangers])
 
     def _edits(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.space.mutate(paths[np.arange(EDITS) % len(paths)], rng)
