@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import scipy
 
-from raynas.data.folders import Files
+from raynas.data.files import Files
 from raynas.errors import RaynasError
 
 REPRESENTATIONS = ("mci", "gci", "st", "cst")

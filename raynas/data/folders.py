@@ -1,99 +1,205 @@
-"""A folder of class folders, or of `train`, `val` and `test` folders of them."""
+"""A folder of class folders, or of folders for training, validation and testing that hold them."""
 
-import hashlib
 import os
 import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raynas.data.listing import SPLIT_WORDS, Listing, Reader, numbered
-from raynas.data.splits import TRAIN
+from raynas.data.files import Files
+from raynas.data.listing import Groups, Listing, numbered
+from raynas.data.naming import (
+    EXACT_SPLITS,
+    is_container,
+    says_unlabelled,
+    spelling,
+    split_of,
+    splits_of,
+    subject,
+    words,
+)
+from raynas.data.splits import TEST, TRAIN
+from raynas.data.tree import Tree
 from raynas.errors import RaynasError
 
-# Phone and camera formats are here so that one which cannot be read is an error, not a skip.
-_SUFFIXES = (
-    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
-)
+AS_CLASSES = "set data.literal=true if the subfolders are the classes"
 
 
-class Files(Reader):
-    def __init__(self, root: Path, names: pa.Array) -> None:
-        self._root, self._names = os.fsencode(root) + b"/", names  # a tenth of a list's memory
+class _Share(NamedTuple):
+    """A class's images in one split."""
 
-    def take(self, rows: np.ndarray) -> Iterator[str]:
-        return (os.fsdecode(self._root + self._names[row].as_py()) for row in rows)
-
-    def name(self, row: int) -> str:
-        return self._names[row].as_py().decode(errors="replace")
-
-    def prepare(self) -> None:
-        os.stat(next(self.take(np.zeros(1, int))))
-
-    def signature(self) -> bytes:
-        digest = hashlib.sha256()
-        for name in self._names:
-            digest.update(b"%s %d" % (name.as_py(), os.stat(self._root + name.as_py()).st_size))
-        return digest.digest()
+    name: str
+    split: int
+    tree: Tree
 
 
-def list_folder(root: Path) -> Listing:
-    names, classes, splits, ignored = [], [], [], 0
-    for part, split in _parts(root).items():
-        if loose := [name for name in sorted(os.listdir(part)) if is_image(name)]:
-            raise RaynasError(
-                f"{part / loose[0]} has no class; put each image in its class's folder"
-            )
-        for folder in _subfolders(part):
-            inside = list(files_within(folder, root))
-            images = [os.fsencode(name) for name in inside if is_image(os.path.basename(name))]
-            if not images and split == TRAIN:
-                raise RaynasError(f"the class folder {folder} holds no images")
-            if images:
-                names.append(pa.array(images, pa.large_binary()))
-                name = os.fsencode(folder.name).decode(errors="replace")
-                classes.append(unicodedata.normalize("NFC", name))
-                splits.append(split)
-            ignored += len(inside) - len(images)
-    counts, (labels, classes) = np.array([len(part) for part in names], int), numbered(classes)
-    files = Files(root, pa.chunked_array(names, pa.large_binary()).combine_chunks())
-    return Listing(files, labels.repeat(counts), classes, np.repeat(splits, counts), ignored)
+def list_folder(root: Tree, literal: bool) -> Listing:
+    parts, unlabelled = (_exact_parts(root), []) if literal else _parts(root)
+    shares = [share for part, split in parts.items() for share in _shares(part, split)]
+    if len(parts) == 1 and not literal:
+        shares = _split_within_classes(shares)
+    counts = np.array([share.tree.count for share in shares], int)
+    labels, classes = numbered([unicodedata.normalize("NFC", share.name) for share in shares])
+    names = [tree.images for share in shares for tree in share.tree.walk()]
+    return Listing(
+        Files(root.path, pa.chunked_array(names, pa.large_binary()).combine_chunks()),
+        labels.repeat(counts),
+        classes,
+        np.repeat([share.split for share in shares], counts),
+        sum(len(share.tree.other_names()) for share in shares),
+        groups=_groups(shares),
+        left_out={f"images without labels in {tree.name}/": tree.count for tree in unlabelled},
+        doubts=tuple(
+            f"{root.path / name} is a link that leads nowhere; mend or remove it"
+            for tree in root.walk()
+            for name in tree.broken
+        ),
+    )
 
 
-def files_within(folder: Path, root: Path) -> Iterator[str]:
-    """The names, from `root`, of the visible files at any depth."""
-    prefix = f"{folder.relative_to(root).as_posix()}/".removeprefix("./")
-    with os.scandir(folder) as entries:
-        names = [e.name for e in entries if not e.is_dir() and not _is_hidden(e.name)]
-    yield from (prefix + name for name in sorted(names))
-    for subfolder in _subfolders(folder):
-        yield from files_within(subfolder, root)
+def _exact_parts(root: Tree) -> dict[Tree, int]:
+    parts = {tree: EXACT_SPLITS.get(tree.name.lower(), -1) for tree in root.folders}
+    is_split = any(split == TRAIN and tree.folders for tree, split in parts.items())
+    return parts if is_split and -1 not in parts.values() else {root: TRAIN}
 
 
-def _parts(root: Path) -> dict[Path, int]:
-    """The folders that hold class folders, with the split of each."""
-    kinds = {folder: SPLIT_WORDS.get(folder.name.lower()) for folder in _subfolders(root)}
-    if not any(kind == TRAIN and _subfolders(folder) for folder, kind in kinds.items()):
-        return {root: TRAIN}
-    if others := [folder.name for folder, kind in kinds.items() if kind is None]:
+def _parts(root: Tree) -> tuple[dict[Tree, int], list[Tree]]:
+    """Return the folders that hold class folders, with their splits, and those without labels."""
+    root = _unwrapped(root)
+    named = dict(zip(root.filled, splits_of([tree.name for tree in root.filled]), strict=True))
+    if not _are_splits(named):
+        return {root: TRAIN}, []
+    training = [tree for tree, split in named.items() if split == TRAIN]
+    if not training:
         raise RaynasError(
-            f"{root} has ready-made splits, and also {others[0]!r}, which is not train, val "
-            "or test; move it away"
+            f"{root.path} has {_quoted([t for t in named if named[t]])}, but no folder for "
+            f"training; put the training classes in one named train, or {AS_CLASSES}"
         )
-    return {folder: kind for folder, kind in kinds.items() if kind is not None}
+    classes = {spelling(folder.name) for tree in training for folder in _unwrapped(tree).filled}
+    parts, unlabelled = {}, []
+    for tree, split in named.items():
+        inner = _unwrapped(tree, classes)
+        if split == TRAIN and _is_flat(inner, set()):
+            raise RaynasError(
+                f"{tree.path} is named as a split, but its images have no classes; put them in "
+                f"class folders, add a CSV file of their names and labels, or {AS_CLASSES}"
+            )
+        if _is_flat(inner, classes) and (split or says_unlabelled(tree.name)):
+            unlabelled.append(tree)
+        elif split is None:
+            raise RaynasError(
+                f"{root.path} has ready-made splits, and also {tree.name!r}, which is not train, "
+                f"val or test; move it away, or {AS_CLASSES}"
+            )
+        else:
+            parts[inner] = split
+    return parts, unlabelled
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def _are_splits(named: dict[Tree, int | None]) -> bool:
+    """Tell splits from classes such as `train` beside `bus`, or `test_tube` beside `flask`."""
+    inside = {tree: {spelling(f.name) for f in _unwrapped(tree).filled} for tree in named}
+    inside = {tree: names if len(names) > 1 else set() for tree, names in inside.items()}
+    splits = [tree for tree, split in named.items() if split is not None]
+    for tree in splits:
+        others = [other for other in named if other is not tree]
+        if any(
+            named[o] not in (None, named[tree]) and _are_a_pair(tree, o, inside) for o in others
+        ):
+            return True
+        if inside[tree] & {spelling(other.name) for other in others}:
+            return True
+        if others and is_container(tree.name):
+            if named[tree] == TEST and words(tree.name)[0].startswith("test"):
+                return True
+            # A class of trains has subfolders of its own, and so do the classes beside it.
+            unlike = any(not inside[other] or inside[other] & inside[tree] for other in others)
+            if named[tree] == TRAIN and inside[tree] and unlike:
+                return True
+    trains = bool(splits) and all(split == TRAIN for split in named.values())
+    return trains and len(splits) > 1 and bool(set.intersection(*inside.values()))
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not _is_hidden(name)
+def _are_a_pair(one: Tree, other: Tree, inside: dict[Tree, set[str]]) -> bool:
+    """Two splits have the same classes, or names that are alike but for the split."""
+    if subject(one.name) == subject(other.name) or inside[one] & inside[other]:
+        return True
+    return split_of(one.name) == TRAIN and bool(inside[one]) and not inside[other]
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        return sorted(Path(e.path) for e in entries if e.is_dir() and not _is_hidden(e.name))
+def _unwrapped(tree: Tree, classes: set[str] | None = None) -> Tree:
+    """Step into a folder that holds all the images, unless it is a class."""
+    while len(tree.filled) == 1:
+        [inner] = tree.filled
+        if not inner.filled or spelling(inner.name) in (classes or set()) - {spelling(tree.name)}:
+            break
+        holds_splits = any(split_of(folder.name) == TRAIN for folder in inner.filled)
+        is_alone = len(tree.folders) == 1 and not len(tree.images)
+        if not (is_alone or holds_splits or (is_container(inner.name) and not len(tree.images))):
+            break
+        tree = inner
+    return tree
+
+
+def _is_flat(tree: Tree, classes: set[str]) -> bool:
+    """Tell whether a split's images are in no class folder. `test/images` is none."""
+    if len(tree.filled) != 1:
+        return not tree.filled
+    name = tree.filled[0].name
+    is_filler = is_container(name) or says_unlabelled(name) or name == tree.name
+    return is_filler and spelling(name) not in classes
+
+
+def _shares(part: Tree, split: int) -> list[_Share]:
+    if len(part.images):
+        loose = os.path.basename(next(part.image_names()))
+        raise RaynasError(
+            f"{part.path / loose} has no class; put each image in its class's folder, or add a "
+            "CSV file of their names and labels"
+        )
+    for folder in part.folders:
+        if not folder.count and split == TRAIN:
+            raise RaynasError(f"the class folder {folder.path} holds no images")
+    return [_Share(folder.name, split, folder) for folder in part.filled]
+
+
+def _split_within_classes(shares: list[_Share]) -> list[_Share]:
+    """Read `cat/train` and `cat/test` as splits, if every class is laid out so."""
+    inner = [(share, folder) for share in shares for folder in share.tree.filled]
+    names = sorted({folder.name for _, folder in inner})
+    splits = dict(zip(names, splits_of(names), strict=True))
+    if None in splits.values() or TRAIN not in splits.values():
+        return shares
+    if any(len(share.tree.images) for share in shares):
+        return shares
+    return [_Share(share.name, splits[folder.name] or TRAIN, folder) for share, folder in inner]
+
+
+def _groups(shares: list[_Share]) -> Groups | None:
+    """Subfolders of one name are one group, in whichever class and split they are.
+
+    A subfolder that holds a whole class, as `images` may, is a group only if another class has
+    it as one.
+    """
+    chains = [_chain(share.tree) for share in shares]
+    names = sorted({spelling(folder.name) for chain in chains for folder in chain[-1].filled})
+    if not names:
+        return None
+    numbers = {name: number for number, name in enumerate(names)}
+    runs = []  # of rows, as a group's number and a length
+    for chain in chains:
+        sole = spelling(chain[-1].name) if len(chain) > 1 else ""
+        runs.append((numbers.get(sole, -1), len(chain[-1].images)))
+        runs += [(numbers[spelling(folder.name)], folder.count) for folder in chain[-1].filled]
+    return Groups(np.repeat(*np.transpose(runs)))
+
+
+def _chain(tree: Tree) -> list[Tree]:
+    """Return a folder, and those within it that hold all of its images."""
+    is_passage = len(tree.filled) == 1 and not len(tree.images)
+    return [tree, *_chain(tree.filled[0])] if is_passage else [tree]
+
+
+def _quoted(trees: list[Tree]) -> str:
+    return " and ".join(repr(tree.name) for tree in trees)

@@ -1,20 +1,22 @@
 """Labelled images whose pixels are in memory, or are decoded when they are asked for."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from raynas.data.decoding import Crop, Size, decode
+from raynas.data.decoding import FULL_RANGE, Crop, Range, Size, decode, extremes
 from raynas.data.listing import Item, Reader
 from raynas.errors import RaynasError
 from raynas.machine import usable_cores
 
 _SHARE = 32  # images that a thread decodes at a time
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Streamed:
     size: Size
     centre: float | None
     channels: int = 3
+    levels: Range | None = FULL_RANGE  # None if the set is not known to have 16-bit images
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -55,9 +58,19 @@ class Streamed:
 
     def each(self) -> Iterator[np.ndarray]:
         """The images in turn, with their own channels, decoded on all cores. `rows` must ascend."""
+        return self._map(self._decode)
 
-        def decode_share(share: list[tuple[int, Item]]) -> list[np.ndarray]:
-            return [self._decode(*entry) for entry in share]
+    def find_range(self) -> Range:
+        """Return the lowest and the highest value in all 16-bit images."""
+        high, low = FULL_RANGE
+        for found in self._map(lambda row, item: extremes(item, self.reader.name(row))):
+            if found:
+                low, high = min(low, found[0]), max(high, found[1])
+        return (low, high) if low < high else FULL_RANGE
+
+    def _map(self, work: Callable[[int, Item], T]) -> Iterator[T]:
+        def decode_share(share: list[tuple[int, Item]]) -> list[T]:
+            return [work(*entry) for entry in share]
 
         # Pillow frees the interpreter only while it decodes, so threads slow small images down.
         threads = 1 if self.size[0] * self.size[1] <= 32 * 32 else usable_cores()
@@ -69,7 +82,7 @@ class Streamed:
                     yield from images
 
     def _decode(self, row: int, item: Item, crop: Crop | None = None) -> np.ndarray:
-        return decode(item, self.reader.name(row), self.size, crop or self.centre)
+        return decode(item, self.reader.name(row), self.size, crop or self.centre, self.levels)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,10 @@
 """What every source of images is turned into."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-
-from raynas.data.splits import TEST, TRAIN, VALIDATION
-
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], TRAIN),
-    **dict.fromkeys(["val", "valid", "validation"], VALIDATION),
-    **dict.fromkeys(["test", "testing"], TEST),
-}
 
 Item = Any  # a file's path or bytes, a Pillow image, or uint8 [height, width, channels]
 
@@ -34,6 +26,17 @@ class Reader(Protocol):
         """Something that changes with the images, and is cheaper than reading them."""
 
 
+class Groups(NamedTuple):
+    """Sets of images, such as a patient's, that must stay on one side of the split."""
+
+    numbers: np.ndarray  # for each image, or -1 if it is in no group
+    column: str | None = None  # that names them, unless they are folders
+
+    @property
+    def origin(self) -> str:
+        return f"the column {self.column!r}" if self.column else "the classes' subfolders"
+
+
 @dataclass(frozen=True)
 class Listing:
     reader: Reader
@@ -42,6 +45,9 @@ class Listing:
     splits: np.ndarray | None = None  # where the source comes split
     ignored: int = 0  # files that are not images
     sized: bool = False  # whether the images are arrays, whose size the user has chosen
+    groups: Groups | None = None
+    left_out: dict[str, int] = field(default_factory=dict)  # how many, by what they are
+    doubts: tuple[str, ...] = ()  # reasons not to start a new run; a stored one still reopens
 
 
 def numbered(values: Any, names: Sequence[str] | None = None) -> tuple[np.ndarray, list[str]]:

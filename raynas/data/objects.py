@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from raynas.data.columns import Columns, grouped
 from raynas.data.listing import Item, Listing, Reader, as_label, numbered
 from raynas.errors import RaynasError
 
@@ -44,7 +45,7 @@ def list_arrays(
     return Listing(Indexed(images), *numbered(labels, names), splits, sized=sized)
 
 
-def list_torch(dataset: Any, image_column: str, label_column: str) -> Listing:
+def list_torch(dataset: Any, columns: Columns) -> Listing:
     """Its examples are (image, label), or mappings with these columns."""
     names = getattr(dataset, "classes", None)
     if isinstance(dataset, IterableDataset):
@@ -52,13 +53,13 @@ def list_torch(dataset: Any, image_column: str, label_column: str) -> Listing:
     if not len(dataset):
         raise RaynasError("the data set is empty")
     example = dataset[0]
-    keys: tuple[Any, Any] = (image_column, label_column)
+    keys: tuple[Any, Any] = (columns.image, columns.label)
     if isinstance(example, tuple | list) and len(example) > 1:
         keys = (0, 1)
     elif not isinstance(example, Mapping) or not example.keys() >= set(keys):
         raise RaynasError(
-            f"a data set's examples must be (image, label), or have {image_column!r} and "
-            f"{label_column!r}; arrays are given as (images, labels)"
+            f"a data set's examples must be (image, label), or have {columns.image!r} and "
+            f"{columns.label!r}; arrays are given as (images, labels)"
         )
     reader = Indexed(dataset, keys[0])
     if reader.signature() != reader.signature():
@@ -66,9 +67,14 @@ def list_torch(dataset: Any, image_column: str, label_column: str) -> Listing:
             "the data set gives another image each time; remove its random transforms, and set "
             "training.shift, flip, crop or jitter"
         )
-    labels = [_label(dataset[row][keys[1]], row) for row in range(len(dataset))]
+    names_of_keys = list(map(str, example)) if isinstance(example, Mapping) else []
+    group = columns.group_among(names_of_keys, "the data set")
+    labels, members = [], []
+    for row in range(len(dataset)):
+        labels.append(_label((entry := dataset[row])[keys[1]], row))
+        members.append(entry[group] if group else None)
     sized = not isinstance(example[keys[0]], Image.Image | bytes)
-    return Listing(reader, *numbered(labels, names), sized=sized)
+    return Listing(reader, *numbered(labels, names), sized=sized, groups=grouped(members, group))
 
 
 def _label(value: Any, row: int) -> int | str:

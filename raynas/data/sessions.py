@@ -6,7 +6,6 @@ identity, then session, then sample.
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from raynas.data.curvature import REPRESENTATIONS, DepthFiles
-from raynas.data.folders import Files, files_within, is_image
+from raynas.data.files import Files
 from raynas.data.listing import Listing
 from raynas.data.manifests import read_manifest
+from raynas.data.naming import plain
 from raynas.data.splits import TEST, TRAIN
+from raynas.data.tree import is_image, scan
 from raynas.errors import RaynasError, suggest
 
 MANIFEST, HALVES = "manifest", "halves"
@@ -126,7 +127,8 @@ def _matches(root: Path, layout: str) -> tuple[dict[str, dict[str, Any]], int]:
         pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+?)", re.escape(layout))
         pattern = pattern.replace(r"\*", "[^/]*")
     fits = re.compile(rf"(^|/){pattern}(\.[a-z0-9]+)??$", re.IGNORECASE).search
-    names = list(files_within(root, root))
+    tree = scan(root)
+    names = [*tree.image_names(), *tree.other_names()]
     wanted = filter(
         lambda n: n.lower().endswith(".dat") if layout == "polyu-3d" else is_image(n), names
     )
@@ -176,15 +178,12 @@ def _listing(
 
 
 def _plain(identity: str, source: Path) -> str:
-    """A number without the leading zeros and separators that spreadsheets drop and add."""
     if re.fullmatch(r"\d([.,]\d+)?E\+\d+", identity):
         raise RaynasError(
             f"{source} has the identity {identity}, which may have been rounded; format that "
             "column as text"
         )
-    if match := re.fullmatch(r"(\d{1,3}(?:[,.\s]\d{3})+|\d{1,18})(?:[.,]00?)?", identity):
-        return str(int(re.sub(r"\D", "", match[1])))
-    return unicodedata.normalize("NFC", identity)
+    return plain(identity)
 
 
 def _session_numbers(sessions: set[str | None], source: Path) -> dict[str | None, int]:

@@ -4,18 +4,20 @@ import fcntl
 import hashlib
 import json
 import os
-import re
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raynas.data.listing import SPLIT_WORDS, Listing, Reader, as_label, numbered
+from raynas.data.columns import Columns, grouped, named_splits, require, split_column
+from raynas.data.listing import Listing, Reader, as_label, numbered
+from raynas.data.naming import splits_of
 from raynas.data.splits import TEST, TRAIN
-from raynas.errors import RaynasError, suggest
+from raynas.errors import RaynasError
 
 _ROWS = 64  # read at a time
 _UNLABELLED = -1  # Hugging Face's label for a test set whose labels are not public
@@ -102,55 +104,109 @@ class Shards(Reader):
         pa.default_memory_pool().release_unused()
 
 
+class _Shard(NamedTuple):
+    name: str
+    split: int | None  # as its name says
+    labels: list[int | str | None]
+    class_names: list[str]  # from Hugging Face's metadata
+    group_column: str | None
+    groups: list[Any]
+    splits: list[int] | None  # as its `split` column says
+
+
 def list_shards(
-    root: Path, names: Sequence[str], image_column: str, label_column: str, cache: str
+    root: Path, names: Sequence[str], columns: Columns, cache: str, literal: bool, skip: bool
 ) -> Listing:
-    """A shard belongs to the split that its name or folder says, as `train-00001-of-00294` does."""
-    splits = [_split_of(name) for name in names]
-    if TRAIN not in splits:  # as when a single file is named for a held-out split
-        splits = [TRAIN] * len(names) if len(set(splits)) == 1 else splits
-    shards = {}
-    for name, split in zip(names, splits, strict=True):
-        values, class_names = _labels(root / name, image_column, label_column)
-        if len(values) and not (split == TEST and class_names and (values == _UNLABELLED).all()):
-            shards[name] = values, split, class_names
-    if not shards:
+    """A shard belongs to the split that its name or folder says, as `train-00001-of-00294` does.
+
+    `skip` says that rows without a label will be left out, and so are no error.
+    """
+    splits = splits_of(names, literal)
+    if len(set(splits)) == 1:  # as when a single file is named for a held-out split
+        splits = [None] * len(names)
+    found = [_read(root, *entry, columns) for entry in zip(names, splits, strict=True)]
+    if not (shards := _labelled(found, literal)):
         raise RaynasError(f"{root / names[0]} has no rows")
-    columns, splits, all_names = map(list, zip(*shards.values(), strict=True))
-    if any(class_names != all_names[0] for class_names in all_names):
+    if any(shard.class_names != shards[0].class_names for shard in shards):
         raise RaynasError(f"the Parquet files in {root} name their classes differently")
-    counts = [len(column) for column in columns]
+    doubts = [
+        f"{root / shard.name} lies beside training shards, and its name gives no split; put "
+        "train, val or test in its name, or set data.literal=true to train on it"
+        for shard in shards
+        if shard.split is None and TRAIN in splits and not literal
+    ]
+    values = np.concatenate([_values(root, shard, columns.label, skip) for shard in shards])
+    class_names = shards[0].class_names
+    if skip and class_names and values.dtype.kind == "i":
+        values, class_names = values + 1, [str(_UNLABELLED), *class_names]
+    counts = [len(shard.labels) for shard in shards]
+    given = [
+        [shard.split or TRAIN] * count
+        if literal or shard.split or not shard.splits
+        else shard.splits
+        for shard, count in zip(shards, counts, strict=True)
+    ]
+    group_column = next((shard.group_column for shard in shards if shard.group_column), None)
     return Listing(
-        Shards(root, list(shards), counts, image_column, cache),
-        *numbered(np.concatenate(columns), all_names[0]),
-        np.repeat(splits, counts),
+        Shards(root, [shard.name for shard in shards], counts, columns.image, cache),
+        *numbered(values, class_names),
+        np.concatenate(given),
+        groups=grouped([value for shard in shards for value in shard.groups], group_column),
+        left_out={"images in unlabelled shards": sum(len(s.labels) for s in found) - sum(counts)},
+        doubts=tuple(doubts),
     )
 
 
-def _split_of(name: str) -> int:
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS]
-    return SPLIT_WORDS[words[-1]] if words else TRAIN
+def _labelled(shards: list[_Shard], literal: bool) -> list[_Shard]:
+    """Leave out the empty shards, and the held-out ones whose labels are not public."""
+    training = [shard for shard in shards if shard.split == TRAIN and not literal]
+    training = training or [shard for shard in shards if shard.split in (TRAIN, None)]
+    absent = {None} | ({_UNLABELLED, ""} - {label for shard in training for label in shard.labels})
+    trained = {shard.name for shard in training}
+
+    def is_labelled(shard: _Shard) -> bool:
+        if shard.split == TEST and shard.class_names and set(shard.labels) == {_UNLABELLED}:
+            return False
+        return bool(shard.labels) if shard.name in trained else not set(shard.labels) <= absent
+
+    return list(filter(is_labelled, shards))
 
 
-def _labels(file: Path, image_column: str, label_column: str) -> tuple[np.ndarray, list[str]]:
-    """A shard's labels, and the names that Hugging Face's metadata gives them."""
+def _values(root: Path, shard: _Shard, column: str, skip: bool) -> np.ndarray:
+    if None not in shard.labels:
+        return np.array(shard.labels)
+    if not skip:
+        raise RaynasError(
+            f"row {shard.labels.index(None)} of {root / shard.name}: {column!r} is None; label "
+            "such rows, or leave them out with data.unlabelled=skip"
+        )
+    blank = "" if any(isinstance(label, str) for label in shard.labels) else _UNLABELLED
+    return np.array([blank if label is None else label for label in shard.labels])
+
+
+def _read(root: Path, name: str, split: int | None, columns: Columns) -> _Shard:
+    file = root / name
     try:
         parquet = pq.ParquetFile(file)
-        columns = parquet.schema_arrow.names
-        for setting, name in (("image_column", image_column), ("label_column", label_column)):
-            if name not in columns:
-                raise RaynasError(
-                    f"{file} has no column {name!r}; set data.{setting}: {suggest(name, columns)}"
-                )
-        values = parquet.read([label_column])[label_column].to_pylist()
+        header = parquet.schema_arrow.names
+        require(columns.image, header, "image_column", file)
+        if split and columns.label not in header:
+            return _Shard(name, split, [None] * parquet.metadata.num_rows, [], None, [], None)
+        require(columns.label, header, "label_column", file)
+        group, part = columns.group_among(header, file), split_column(header, columns.label)
+        cells = parquet.read(list({columns.label, group, part} - {None})).to_pydict()
     except (pa.ArrowException, OSError) as error:
         raise RaynasError(f"data={file} is neither a folder nor Parquet: {error}") from None
+    values = cells[columns.label]
     labels = list(map(as_label, values))
-    if None in labels:
-        row = labels.index(None)
-        raise RaynasError(
-            f"row {row} of {file}: {label_column!r} is {values[row]}, not an integer or a string"
-        )
+    for row, (label, value) in enumerate(zip(labels, values, strict=True)):
+        if label is None and value is not None and value == value:  # NaN is a missing label
+            raise RaynasError(
+                f"row {row} of {file}: {columns.label!r} is {value}, not an integer or a string"
+            )
     about = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    feature = about.get("info", {}).get("features", {}).get(label_column, {})
-    return np.array(labels), feature.get("names", [])
+    feature = about.get("info", {}).get("features", {}).get(columns.label, {})
+    groups = cells.get(group, [None] * len(labels))
+    splits = named_splits(cells[part]) if part else None
+    known = None if splits is None or None in splits else cast(list[int], splits)
+    return _Shard(name, split, labels, feature.get("names", []), group, groups, known)

@@ -1,35 +1,42 @@
 """The `data` settings, and the kind of source that they name."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raynas.data.folders import files_within, list_folder
+from raynas.data.columns import Columns
+from raynas.data.discovery import list_path
+from raynas.data.labels import with_plain_classes
 from raynas.data.listing import Listing
-from raynas.data.manifests import SUFFIXES
+from raynas.data.manifests import is_manifest
 from raynas.data.objects import list_arrays, list_torch
 from raynas.data.public import DIGITS, TORCHVISION, list_digits, list_torchvision
 from raynas.data.sessions import HALVES, MANIFEST, checked_layout, in_halves, list_database
-from raynas.data.shards import list_shards
 from raynas.errors import RaynasError
 from raynas.schema import Section
 
 PASSED = "<passed from Python>"
-KINDS = f"a folder of class folders, Parquet, or one of {', '.join([DIGITS, *TORCHVISION])}"
+KINDS = (
+    f"a folder of class folders, a CSV file, Parquet, or one of {', '.join([DIGITS, *TORCHVISION])}"
+)
 
 Side = Annotated[int, Field(ge=1, le=2048)]
+Level = Annotated[int, Field(ge=0, lt=2**16)]
 
 
 class DataSettings(Section):
     source: str = Field(min_length=1)
-    """Class folders, Parquet, `digits`, `cifar10`, `cifar100` or `fashion-mnist`."""
+    """Class folders, a CSV file, Parquet, `digits`, `cifar10`, `cifar100` or `fashion-mnist`."""
     layout: str | None = None
     """Of a palm database: `tongji`, `polyu2`, `polyu-ms`, `polyu-3d`, `halves` or a pattern."""
     size: tuple[Side, Side] | None = None
     """Height and width, or one number for both. Default: the median image's, at most 64 long."""
     centre: float | None = Field(default=None, gt=0, le=1)
     """Keep this share of the shorter side, about the centre. Default: stretch the whole image."""
+    range: tuple[Level, Level] | None = None
+    """The values of 16-bit images that become black and white. Default: the set's extremes."""
     validation: float = Field(default=0.15, gt=0, lt=1)
     """The share of each class that scores paths, unless the source has its own `val`."""
     test: float = Field(default=0.15, ge=0, lt=1)
@@ -41,9 +48,23 @@ class DataSettings(Section):
     root: str = Field(default="~/.cache/raynas", min_length=1)
     """Where the named data sets are looked for and downloaded, and streamed Parquet unpacked."""
     image_column: str = "image"
-    """The Parquet column of encoded image files."""
+    """The column of a table's file names, or of Parquet's encoded image files."""
     label_column: str = "label"
-    """The Parquet column of integer or string labels."""
+    """The column of integer or string labels."""
+    group_column: str | None = None
+    """The column whose equal values stay in one split. Default: one such as `patient_id`."""
+    groups: bool = True
+    """Keep each subfolder of a class, or each value of the group column, in one split."""
+    copies: bool = True
+    """Keep resized and re-encoded copies of an image in one split."""
+    conflicts: float = Field(default=0.01, ge=0, le=1)
+    """The largest share of images that may be left out for having two labels. More are refused."""
+    unlabelled: Literal["skip", "keep"] | None = None
+    """`skip` images whose label is `-1` or empty, or `keep` it as a class. Default: refuse."""
+    spellings: Literal["merge", "keep"] | None = None
+    """`merge` classes such as `Cat` and `cat`, or `keep` them apart. Default: refuse."""
+    literal: bool = False
+    """Take subfolders as classes, and know splits only by the names `train`, `val` and `test`."""
 
     @field_validator("source")
     @classmethod
@@ -53,8 +74,8 @@ class DataSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _csv_is_a_manifest(cls, values: Any) -> Any:
-        if isinstance(values, dict) and str(values.get("source")).lower().endswith(SUFFIXES):
+    def _recognise_a_manifest(cls, values: Any) -> Any:
+        if isinstance(values, dict) and is_manifest(Path(_absolute(str(values.get("source"))))):
             return values | {"layout": MANIFEST}
         return values
 
@@ -76,6 +97,18 @@ class DataSettings(Section):
             return sides * 2 if len(sides) == 1 else sides
         return size
 
+    @field_validator("range", mode="before")
+    @classmethod
+    def _pair(cls, levels: Any) -> Any:
+        return levels.split(",") if isinstance(levels, str) else levels
+
+    @field_validator("range")
+    @classmethod
+    def _black_below_white(cls, levels: tuple[int, int] | None) -> tuple[int, int] | None:
+        if levels and levels[0] >= levels[1]:
+            raise ValueError("give the lower value first, as in 0,4095")
+        return levels
+
     @model_validator(mode="after")
     def _leave_training_images(self) -> Self:
         if self.validation + self.test >= 1:
@@ -83,17 +116,30 @@ class DataSettings(Section):
         return self
 
 
+def preprocessing(settings: DataSettings, channels: int) -> dict[str, Any]:
+    """Return how an image becomes a network's input, from the settings stored with a run."""
+    return {
+        "mode": "RGB" if channels == 3 else "L",
+        "range": settings.range,
+        "centre": settings.centre,
+        "size": settings.size,
+        "resampling": "bilinear",
+        "divide_by": 255,
+    }
+
+
 def list_images(settings: DataSettings, passed: Any = None) -> Listing:
     """`passed` is the program's arrays or data set, if the source is that."""
-    if settings.layout == HALVES:
-        return in_halves(_list_classes(settings, passed))
-    if settings.layout:
+    if settings.layout and settings.layout != HALVES:
         return list_database(Path(settings.source), settings.layout)
-    return _list_classes(settings, passed)
+    listing = _list_classes(settings, passed)
+    listing = with_plain_classes(listing, settings.unlabelled, settings.spellings)
+    return in_halves(listing) if settings.layout else listing
 
 
 def _list_classes(settings: DataSettings, passed: Any) -> Listing:
-    source, columns = settings.source, (settings.image_column, settings.label_column)
+    source = settings.source
+    columns = Columns(settings.image_column, settings.label_column, settings.group_column)
     if source == PASSED:
         if passed is None:
             raise RaynasError("the run's images were passed from Python; pass them again, as data=")
@@ -101,37 +147,19 @@ def _list_classes(settings: DataSettings, passed: Any) -> Listing:
             return list_arrays(*passed)
         if not hasattr(passed, "__getitem__"):
             raise RaynasError(f"data is {type(passed).__name__}, not (images, labels) or a Dataset")
-        return list_torch(passed, *columns)
+        return list_torch(passed, columns)
     if source == DIGITS:
         return list_digits()
     if source in TORCHVISION:
         return list_torchvision(source, Path(settings.root).expanduser())
-    path = Path(source)
-    if path.is_file():
-        return list_shards(path.parent, [path.name], *columns, settings.root)
-    if not path.is_dir():
+    if not (path := Path(source)).exists():
         raise RaynasError(f"data={source} does not exist; give {KINDS}")
     try:
-        return _list_directory(path, settings)
+        skip = settings.unlabelled == "skip"
+        return list_path(path, columns, settings.root, settings.literal, skip)
     except OSError as error:
         raise RaynasError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _list_directory(path: Path, settings: DataSettings) -> Listing:
-    """Class folders, unless it holds Parquet files and no class folder of images."""
-    try:
-        listing = list_folder(path)
-        if listing.classes or not (shards := _shards(path)):
-            return listing
-    except RaynasError:
-        if not (shards := _shards(path)):
-            raise
-    return list_shards(path, shards, settings.image_column, settings.label_column, settings.root)
-
-
-def _shards(path: Path) -> list[str]:
-    return [name for name in files_within(path, path) if name.lower().endswith(".parquet")]
-
-
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(Path(os.path.expanduser(path)).absolute())
