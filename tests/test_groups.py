@@ -106,6 +106,14 @@ def test_a_copy_of_a_test_image_is_not_trained_on(tmp_path):
     assert names_in(load(write(tmp_path, files)), DUPLICATE) == {"train/0/copy.jpg"}
 
 
+def test_a_class_of_another_s_copies_is_refused(tmp_path):
+    files = {f"animal/{i}.png": photo(i) for i in range(20)}
+    write(tmp_path, files | {f"pet/{i}.jpg": encoded(photo(i), "JPEG") for i in range(20)})
+    with pytest.raises(RaynasError, match=r"conflicting label: animal/0\.png .* pet/0\.jpg"):
+        load(tmp_path)
+    assert "different labels: animal/0.png" in load(tmp_path, conflicts=1).describe()
+
+
 def test_images_that_are_all_alike_are_not_chained():
     rng, scene = np.random.default_rng(0), np.asarray(photo(0).resize((32, 32)), float)
     noisy = (scene + rng.normal(0, 3, (600, 32, 32, 3))).clip(0, 255).astype(np.uint8)

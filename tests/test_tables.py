@@ -143,6 +143,8 @@ def test_a_table_beside_class_folders_adds_groups_and_must_agree(tmp_path):
         ({"t.csv": labels() + b"\n,cat"}, "line 42 of .* names no file"),
         ({"t.csv": labels().replace(b"03.png,dog", b"03.png,")}, r"label '' of images/03\.png"),
         ({"t.csv": labels().replace(b"03.png,dog", b"03.png,Dog")}, "'Dog' and 'dog' differ"),
+        ({"t.csv": labels().replace(b"03.png,dog", b"03.png,dog.")}, r"'dog' and 'dog\.' differ"),
+        ({"t.csv": labels().replace(b"03.png,dog", b"03.png,#REF!")}, "label '#REF!' of"),
         ({"t.csv": labels() + b"\n03.png,cat"}, "conflicting labels"),
         ({"t.csv": labels(name="{:02d}"), "images/03.jpg": PIXELS[50]}, r"may be .*03\.jpg or"),
         ({"t.csv": labels().decode().encode("utf-16")}, "save it as 'CSV UTF-8'"),

@@ -179,8 +179,8 @@ def _split_within_classes(shares: list[_Share]) -> list[_Share]:
 def _groups(shares: list[_Share]) -> Groups | None:
     """Subfolders of one name are one group, in whichever class and split they are.
 
-    A subfolder that holds a whole class, as `images` may, is a group only if another class has
-    it as one.
+    A subfolder that holds a whole class is a group only if another class has it as one, and its
+    name is not one such as `images`.
     """
     chains = [_chain(share.tree) for share in shares]
     names = sorted({spelling(folder.name) for chain in chains for folder in chain[-1].filled})
@@ -189,7 +189,9 @@ def _groups(shares: list[_Share]) -> Groups | None:
     numbers = {name: number for number, name in enumerate(names)}
     runs = []  # of rows, as a group's number and a length
     for chain in chains:
-        sole = spelling(chain[-1].name) if len(chain) > 1 else ""
+        sole = (
+            spelling(chain[-1].name) if len(chain) > 1 and not is_container(chain[-1].name) else ""
+        )
         runs.append((numbers.get(sole, -1), len(chain[-1].images)))
         runs += [(numbers[spelling(folder.name)], folder.count) for folder in chain[-1].filled]
     return Groups(np.repeat(*np.transpose(runs)))

@@ -11,6 +11,7 @@ from raynas.data.listing import Item, Listing, Reader
 
 _MISSING = {"", "-1", "?", "NA", "N/A", "n/a", "#N/A", "nan", "NaN", "null", "NULL"}
 _MISSING |= {"unlabeled", "unlabelled", "Unlabeled", "Unlabelled"}
+_MISSING |= {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}  # spreadsheets' errors
 
 
 class _Selected(Reader):
@@ -61,9 +62,9 @@ def with_plain_classes(listing: Listing, unlabelled: str | None, spellings: str 
 
 
 def _gist(name: str) -> str:
-    """Return a name without its case, its invisible characters and its kind of word separator."""
-    text = unicodedata.normalize("NFC", name).casefold()
-    text = "".join(c for c in text if unicodedata.category(c) != "Cf").strip()
+    """Return a name without its case, invisible characters, full stop and kind of separator."""
+    text = unicodedata.normalize("NFKC", name).casefold()
+    text = "".join(c for c in text if unicodedata.category(c) != "Cf").strip().removesuffix(".")
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", text)
 
 

@@ -91,6 +91,7 @@ def separate(
     groups, copies = by_groups.numbers if by_groups else none, none
     if settings.copies and not settings.layout:
         copies = find_copies(survey.thumbnails, np.flatnonzero(splits != DUPLICATE), labels)
+        notes += _check_copies_agree(listing, copies, settings)
     of_copies = "copies of held-out images", "remove those, or set data.copies=false"
     leave_out(
         straying(groups, splits),
@@ -116,6 +117,25 @@ def separate(
     if not settings.layout:
         notes.append(_grouping(kept, settings))
     return Separation(splits, left_out, notes)
+
+
+def _check_copies_agree(listing: Listing, copies: np.ndarray, settings: DataSettings) -> list[str]:
+    """Name the copies that have two labels, and refuse a class that is mostly such copies.
+
+    They are not left out, since a small difference, such as a defect, may be what the label marks.
+    """
+    labels, rows = listing.labels, np.flatnonzero(copies >= 0)
+    if not len(rows := rows[conflicting(copies[rows], labels[rows])]):
+        return []
+    examples = _examples(listing, copies, rows)
+    shares = np.bincount(labels[rows], minlength=len(listing.classes)) / np.bincount(labels)
+    if shares.max() > max(settings.conflicts, 0.5):
+        raise RaynasError(
+            f"most of class '{listing.classes[shares.argmax()]}' are copies of images with a "
+            f"conflicting label: {examples}; keep each image in one class, or set data.conflicts=1 "
+            "if they truly differ"
+        )
+    return [f"Nearly identical, with different labels: {examples}"]
 
 
 def _examples(listing: Listing, digests: np.ndarray, conflicts: np.ndarray) -> str:
