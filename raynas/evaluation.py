@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from raynas.api import Location
+from raynas.data.tables import is_table
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
 from raynas.pipeline.settings import merged
@@ -89,7 +90,7 @@ def _complete(
 ) -> pa.Table:
     method, display = settings.method(), Display(progress)
     for database in settings.databases:
-        if not database.layout:
+        if not database.layout and not is_table(database.source):
             raise RaynasError(f"say how {database.source} is laid out, as in --layout tongji")
     Ledger(folder).check(method, [])
     tasks = list(plan_tasks(settings, display))

@@ -14,7 +14,7 @@ import safetensors
 import torch
 from processes import Command
 from torch import nn
-from toys import SMALL, chain
+from toys import SMALL, chain, draw, supernet_of
 
 import raynas
 from raynas import Choice, RaynasError
@@ -247,3 +247,13 @@ def test_text_in_the_scale_takes_the_type_of_its_parameter(scale, expected):
     seen = []
     build_network(space, scale, (1, 8, 8), 10)
     assert repr(seen) == repr([expected])
+
+
+def test_only_the_paths_that_meet_the_limits_are_counted(cluster, capsys, monkeypatch):
+    monkeypatch.setattr("raynas.pipeline.estimate._SECONDS", 0.01)
+    space = supernet_of(chain).space
+    within = (space.costs(draw(space, 81))[:, 0] <= 40_000).sum()
+    raynas.dry_run(chain, "digits", limits={"macs": 40_000}, **SMALL | {"progress": True})
+    said = capsys.readouterr().err
+    assert 1 < within < 16 and f"{within} of them meet the limits" in said
+    assert f"{3 * within} paths to score" in said and "Classes: 0 (178), 1 (182)" in said

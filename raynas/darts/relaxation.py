@@ -13,6 +13,7 @@ from raynas.networks.blocks import without_affine
 from raynas.space.space import Space
 from raynas.supernet.cell import Cell, Zero
 from raynas.supernet.choice import Choice
+from raynas.supernet.derived_weights import derive_weights_on_access
 from raynas.supernet.probe import torch_threads
 from raynas.supernet.supernet import Supernet
 
@@ -162,6 +163,7 @@ class Relaxation(nn.Module):
                 raise RaynasError(
                     f"the space fails with darts.partial={partial}: {error}"
                 ) from error
+        derive_weights_on_access(network)
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from raynas.data.decoding import FULL_RANGE, Range, Size, decode
-from raynas.data.images import Images, Streamed
+from raynas.data.images import Images
 from raynas.data.listing import Listing, Reader
 from raynas.data.naming import printable
 from raynas.data.separation import MATES, given_splits, separate
 from raynas.data.sessions import MANIFEST
 from raynas.data.sources import DataSettings, list_images
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION
+from raynas.data.streamed import Streamed
 from raynas.data.survey import survey_images
 from raynas.data.tables import is_table
 from raynas.errors import RaynasError

@@ -1,110 +1,49 @@
 """Labelled images whose pixels are in memory, or are decoded when they are asked for."""
 
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import numpy as np
 
-from raynas.data.decoding import FULL_RANGE, Crop, Range, Size, decode, extremes
-from raynas.data.listing import Item, Reader
-from raynas.errors import RaynasError
-from raynas.machine import usable_cores
+from raynas.data.streamed import Streamed
 
-_SHARE = 32  # images that a thread decodes at a time
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """Stands in for a uint8 [images, height, width, channels] array; `np.asarray` decodes it."""
-
-    reader: Reader
-    rows: np.ndarray
-    size: Size
-    centre: float | None
-    channels: int = 3
-    levels: Range | None = FULL_RANGE  # None if the set is not known to have 16-bit images
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return len(self.rows), *self.size, self.channels
-
-    def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return replace(self, rows=self.rows[rows])
-
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        return self.decoded()
-
-    def prepare(self) -> None:
-        """To be called on each machine before it decodes scattered images."""
-        try:
-            self.reader.prepare()
-        except OSError as error:
-            raise RaynasError(
-                f"{socket.gethostname()} cannot stream the images: {error}; every trainer needs "
-                "them at the same path"
-            ) from None
-
-    def decoded(self, crops: Sequence[Crop] | None = None) -> np.ndarray:
-        pixels, order = np.empty(self.shape, np.uint8), np.argsort(self.rows)
-        for place, item in zip(order, self.reader.take(self.rows[order]), strict=True):
-            pixels[place] = self._decode(self.rows[place], item, crops[place] if crops else None)
-        return pixels
-
-    def each(self) -> Iterator[np.ndarray]:
-        """The images in turn, with their own channels, decoded on all cores. `rows` must ascend."""
-        return self._map(self._decode)
-
-    def find_range(self) -> Range:
-        """Return the lowest and the highest value in all 16-bit images."""
-        high, low = FULL_RANGE
-        for found in self._map(lambda row, item: extremes(item, self.reader.name(row))):
-            if found:
-                low, high = min(low, found[0]), max(high, found[1])
-        return (low, high) if low < high else FULL_RANGE
-
-    def _map(self, work: Callable[[int, Item], T]) -> Iterator[T]:
-        def decode_share(share: list[tuple[int, Item]]) -> list[T]:
-            return [work(*entry) for entry in share]
-
-        # Pillow frees the interpreter only while it decodes, so threads slow small images down.
-        threads = 1 if self.size[0] * self.size[1] <= 32 * 32 else usable_cores()
-        entries = zip(self.rows, self.reader.take(self.rows), strict=True)
-        shares = iter(lambda: list(islice(entries, _SHARE)), [])
-        with ThreadPoolExecutor(threads) as pool:
-            while window := list(islice(shares, 4 * threads)):
-                for images in pool.map(decode_share, window):
-                    yield from images
-
-    def _decode(self, row: int, item: Item, crop: Crop | None = None) -> np.ndarray:
-        return decode(item, self.reader.name(row), self.size, crop or self.centre, self.levels)
+IGNORED = 255  # in a mask, a pixel that belongs to no class
 
 
 @dataclass(frozen=True)
 class Images:
-    pixels: np.ndarray | Streamed  # [images, height, width, channels], uint8
-    labels: np.ndarray  # [images], indices of classes
+    """Images with a target for each.
+
+    Attributes:
+        pixels: [images, height, width, channels] of uint8.
+        labels: [images] indices of classes, or [images, outputs] of float32 numbers or tags.
+        masked: Whether the last channel of `pixels` is the target, with each pixel's class. It is
+            then shifted, flipped and cropped with its image, and `labels` are all zero.
+    """
+
+    pixels: np.ndarray | Streamed
+    labels: np.ndarray
+    masked: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Images":
-        return Images(self.pixels[rows], self.labels[rows])
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
-    def sample(self, count: int, rng: np.random.Generator) -> "Images":
-        """At most `count` of the images, in memory, with the classes in proportion."""
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        """Return at most `count` of the images, in memory, with the classes in proportion."""
         shuffled = rng.permutation(len(self))
-        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        rows = by_class[np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)]
-        return Images(np.asarray(self.pixels[rows]), self.labels[rows])
+        strata = self.labels.reshape(len(self), -1)[shuffled, 0]
+        by_class = shuffled[np.argsort(strata, kind="stable")]
+        places = np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)
+        return self._in_memory(by_class[places])
 
-    def sample_classes(self, count: int, rng: np.random.Generator) -> "Images":
-        """Likewise, but all images of some classes, so that each has its mates."""
+    def sample_classes(self, count: int, rng: np.random.Generator) -> Self:
+        """Return about `count` images of a few whole classes, so that each has its mates."""
         places = rng.permutation(self.labels.max() + 1)[self.labels]
-        rows = np.argsort(places, kind="stable")[: max(count, np.bincount(places).max() + 2)]
-        return Images(np.asarray(self.pixels[rows]), self.labels[rows])
+        count = max(count, np.bincount(places).max() + 2)
+        return self._in_memory(np.argsort(places, kind="stable")[:count])
+
+    def _in_memory(self, rows: np.ndarray) -> Self:
+        return replace(self, pixels=np.asarray(self.pixels[rows]), labels=self.labels[rows])

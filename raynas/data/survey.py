@@ -11,7 +11,7 @@ import numpy as np
 
 from raynas.data.copies import THUMBNAIL, thumbnails
 from raynas.data.decoding import Range, UnknownRangeError
-from raynas.data.images import Streamed
+from raynas.data.streamed import Streamed
 from raynas.errors import RaynasError
 from raynas.machine import total_memory
 

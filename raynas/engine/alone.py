@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raynas.data.images import Images, Streamed
+from raynas.data.images import Images
+from raynas.data.streamed import Streamed
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Arrays, as_input, to_arrays
 from raynas.engine.kernels import kernel_routes, routed

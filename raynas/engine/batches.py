@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from raynas.data.decoding import Crop
-from raynas.data.images import Images, Streamed
+from raynas.data.images import Images
+from raynas.data.streamed import Streamed
 from raynas.engine.augmentation import Augmentation, distorted, shifted
 from raynas.engine.memory import free_bytes
 from raynas.errors import RaynasError

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from raynas.api import Location, load
+from raynas.data.sources import preprocessing
 from raynas.engine.checks import outputs_of
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
@@ -83,13 +84,7 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
         "outputs": "embeddings" if settings.scoring.matches else "logits",
         "classes": result.classes,
         "shape": result.shape,
-        "preprocessing": {
-            "mode": "RGB" if result.shape[0] == 3 else "L",
-            "centre": settings.data.centre,
-            "size": result.shape[1:],
-            "resampling": "bilinear",
-            "divide_by": 255,
-        },
+        "preprocessing": preprocessing(settings.data, result.shape[0]),
         "weights": network.weights,
         "metric": settings.scoring.metric,
         "validation_accuracy": network.accuracy,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raynas.data.dataset import reopen_dataset
+from raynas.data.sources import DataSettings
 from raynas.data.splits import SPLIT_NAMES
 from raynas.engine.latency import LatencyTable
 from raynas.engine.trainer import TrainingSettings
@@ -106,7 +107,14 @@ def retraining(result: Result, architecture: Architecture, changes: Mapping[str,
         "confirm.trainings": 0,
     }
     settings = parse_settings(base, recipe, changes)
-    splitting = ("validation", "test", "val_is_test", "layout")
+    splitting = DataSettings.model_fields.keys() - {
+        "source",
+        "size",
+        "centre",
+        "range",
+        "stream",
+        "root",
+    }
     if any(getattr(settings.data, n) != getattr(result.settings.data, n) for n in splitting):
         raise RaynasError(
             "a retraining keeps the run's splits, so that its test images stay unseen"

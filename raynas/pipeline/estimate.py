@@ -93,7 +93,7 @@ def rehearse(
         step = workers.mixed_step_seconds(_SECONDS)
     elif settings.is_one_shot:
         step = 0 if settings.origin else _each(train)
-        path = _each(score, min(settings.search.population, space.size))
+        path = _each(score, min(settings.search.population, feasible.count))
     alone = np.zeros(2)
     if settings.confirm.trainings:
         finalists = training_paths(
@@ -103,7 +103,7 @@ def rehearse(
         alone = np.mean([workers.alone_seconds(path, _SECONDS / 3) for path in finalists], 0)
     ranks = len(workers.trainers)
     actors = ranks + max(settings.cluster.most_evaluators(ranks), 0)
-    pace = Pace(start, step, path, alone[0], alone[1], images, space.size, ranks, actors)
+    pace = Pace(start, step, path, alone[0], alone[1], images, feasible.count, ranks, actors)
     short = settings.training.model_copy(update={"epochs": settings.confirm.epochs})
     quick = 0 < short.steps(images) * pace.alone_step < _LONGEST_TRIAL
     if quick and settings.confirm.stop_early and not settings.time:

@@ -81,6 +81,9 @@ class Job:
             times = " to ".join(f"{end / UNITS[LATENCY]:.3g}" for end in ranges[LATENCY])
             text += f" and {times} ms on {inputs.latency.machine}"
         if not settings.architecture:
+            if feasible.count < supernet.space.size:
+                about = "" if feasible.count_is_exact else "about "
+                text += f"; {about}{feasible.count:,} of them meet the limits"
             display.say(f"Space: {supernet.space.size:,} paths of {text}")
 
     def _try_objectives(self) -> None:
@@ -153,7 +156,7 @@ class Job:
             checkpoint=put_arrays(folder, "checkpoints", self._initial_state()),
             space_outputs=put_arrays(folder, "outputs", space_outputs(self._supernet)),
             step=origin.manifest.step if origin else 0,
-            space_size=self._supernet.space.size,
+            space_size=self._feasible.count,
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
             prior=put(folder, "priors", "json", prior.as_bytes()) if prior else None,
         )

@@ -1,6 +1,5 @@
 """From what a user calls a space (a name, an import path, a function or a module) to a supernet."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from raynas.networks import SPACES
 from raynas.pipeline.imports import import_path, imported
 from raynas.schema import explain
 from raynas.store.migration import LOOSE
+from raynas.supernet.derived_weights import copy_network
 from raynas.supernet.freezing import mark_frozen
 from raynas.supernet.supernet import Supernet
 
@@ -54,7 +54,7 @@ def build_network(
         return mark_frozen(_call(function, shape[0], classes, scale, offered))
     if scale:
         raise RaynasError("scale needs a space that is a function, not a finished module")
-    return mark_frozen(copy.deepcopy(function).cpu())
+    return mark_frozen(copy_network(function).cpu())
 
 
 def _import(space: str) -> Callable[..., nn.Module]:

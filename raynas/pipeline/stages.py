@@ -87,7 +87,7 @@ class Pipeline:
         self._steps_per_call = 1
         self._only = self.space.path(settings.architecture) if settings.architecture else None
         display.reach(TRAINING, self.step, bounds[-1])
-        display.reach(SCORING, len(record), paths_to_score(settings, bounds, self.space.size))
+        display.reach(SCORING, len(record), paths_to_score(settings, bounds, feasible.count))
 
     def complete(self, inputs: Inputs) -> None:
         shrunk, stages = Shrunk(), len(self.bounds) - 2

@@ -29,7 +29,7 @@ def for_the_cluster(
 
     changes: dict[str, Any] = {
         "cluster": cluster.model_dump(),
-        "data": {"size": dataset.shape[1:], "stream": dataset.streamed},
+        "data": dataset.settled(),
         "scoring.block": scoring.block or default_block(dataset.shape, cluster.device),
         "confirm.epochs": confirm_epochs(settings, images),
         "confirm.parallel": confirm_parallel(settings, cluster.trainers),
@@ -40,7 +40,7 @@ def for_the_cluster(
     scored = scoring.calibration_images + scoring.validation_images
     for name, passes in {
         "training": 3 * bounds[-1] * batch,
-        "scoring": paths_to_score(settings, bounds, space.size) * scored,
+        "scoring": paths_to_score(settings, bounds, feasible.count) * scored,
     }.items():
         if getattr(settings, name).fuse == "auto":
             work = passes * macs / cluster.trainers

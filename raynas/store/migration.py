@@ -16,7 +16,7 @@ _IMPLIED: dict[int, dict[str, dict[str, Any]]] = {
         "shrinking": {"racing": False, "memory": False, "reliability": 0},
         "confirm": {"trainings": 0},
     },
-    2: {"scoring": {"metric": "accuracy"}},
+    2: {"scoring": {"metric": "accuracy"}, "data": {"literal": True, "range": [0, 65535]}},
 }
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from raynas.biometrics.measures import Similarity, cosine, measure
-from raynas.data.images import Images, Streamed
+from raynas.data.images import Images
 from raynas.data.objects import Indexed
+from raynas.data.streamed import Streamed
 from raynas.engine.alone import predict
 from raynas.engine.device import Arrays, dedicate_process, seeded_torch
 from raynas.engine.scorer import default_block
