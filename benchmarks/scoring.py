@@ -60,7 +60,7 @@ def by_raynas(device, settings, workload, weights, paths, images, racing=False):
     began = clock(device)
     scorer = Scorer(supernet, *images, ScoringSettings(**settings), device)
     if racing:
-        functions = list(map(supernet.space.function, paths))
+        functions = list(map(supernet.space.canonical, paths))
         scores = run_race(paths, functions, np.zeros(len(paths)), 0.5, scorer.score)
     else:
         scores = scorer.score(paths)

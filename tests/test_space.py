@@ -50,8 +50,8 @@ def test_a_mutation_is_one_edit_and_stays_in_the_space():
 
 def test_paths_that_differ_in_a_dead_edge_compute_the_same():
     space = supernet_of(cells).space
-    assert space.function((1, 1, 0)) == space.function((2, 1, 0))
-    assert space.function((1, 1, 1)) != space.function((2, 1, 1))
+    assert space.canonical((1, 1, 0)) == space.canonical((2, 1, 0))
+    assert space.canonical((1, 1, 1)) != space.canonical((2, 1, 1))
     assert space.cost((1, 1, 0))["macs"] > space.cost((2, 1, 0))["macs"]
 
 

@@ -25,7 +25,7 @@ from raynas.engine.objectives import own_values
 from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 from raynas.supernet.supernet import Supernet
 
 Relaxed = tuple[bytes, DartsSettings]  # a serialised `Relaxation`, and how it is trained
@@ -81,13 +81,13 @@ class EvaluationActor:
     def ready(self) -> None:
         pass
 
-    def score(self, snapshot: Snapshot | Trials, paths: Sequence[Path]) -> list[Any]:
+    def score(self, snapshot: Snapshot | Trials, paths: Sequence[SpacePath]) -> list[Any]:
         with watching_for_hangs(self._job.hang_seconds):
             if isinstance(snapshot, Trials):
                 return [self._try(snapshot, path) for path in paths]
             return self._score(snapshot, paths)
 
-    def _score(self, snapshot: Snapshot, paths: Sequence[Path]) -> list[Score]:
+    def _score(self, snapshot: Snapshot, paths: Sequence[SpacePath]) -> list[Score]:
         if snapshot.step != self._step:
             self._scorer.load(ray.get(snapshot.weights))
             self._step = snapshot.step
@@ -95,7 +95,7 @@ class EvaluationActor:
             paths, snapshot.race, self._objectives if snapshot.final else None
         )
 
-    def _try(self, trials: Trials, path: Path) -> tuple[Trial, float | None]:
+    def _try(self, trials: Trials, path: SpacePath) -> tuple[Trial, float | None]:
         """Also gives the path's accuracy on the supernet."""
         job, name = self._job, f"the path {self._supernet.space.architecture(path)}"
         network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
@@ -116,7 +116,7 @@ class EvaluationActor:
         return trial, self._score(trials.snapshot, [path])[0].accuracy if trials.snapshot else None
 
     def _own_values(
-        self, path: Path, network: torch.nn.Module, logits: torch.Tensor, images: Images
+        self, path: SpacePath, network: torch.nn.Module, logits: torch.Tensor, images: Images
     ) -> tuple[float, ...]:
         return own_values(
             self._objectives,
@@ -172,7 +172,7 @@ class SupernetActor(EvaluationActor):
     def load(self, step: int, state: Arrays) -> None:
         self._trainer.load(step, state)
 
-    def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
+    def train(self, paths: Sequence[SpacePath | None], together: int) -> tuple[float, list[str]]:
         with watching_for_hangs(self._job.hang_seconds):
             return self._trainer.train(paths, together), self.notes()
 
@@ -181,7 +181,7 @@ class SupernetActor(EvaluationActor):
 
     def alone_seconds(
         self,
-        path: Path,
+        path: SpacePath,
         training: Images,
         validation: Images,
         settings: TrainingSettings,
@@ -194,7 +194,7 @@ class SupernetActor(EvaluationActor):
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()
 
-    def rescore(self, path: Path, images: Images) -> tuple[Score, Arrays]:
+    def rescore(self, path: SpacePath, images: Images) -> tuple[Score, Arrays]:
         """Return the score and batch-norm statistics of the path's stand-alone network, in fp32."""
         network, scoring = self._supernet.extract(path), self._job.settings
         statistics = to_arrays(calibrate(network, self._job.calibration, self._device))
@@ -202,7 +202,9 @@ class SupernetActor(EvaluationActor):
         score = METRICS[scoring.metric](outputs, torch.tensor(images.labels))
         return score._replace(own=self._own_values(path, network, outputs, images)), statistics
 
-    def test(self, path: Path, weights: Arrays | None, images: Images, templates: Images) -> Score:
+    def test(
+        self, path: SpacePath, weights: Arrays | None, images: Images, templates: Images
+    ) -> Score:
         """The score on other images of that network, or of one with its own weights."""
         network = self._supernet.extract(path)
         if weights:
@@ -225,9 +227,9 @@ class DiscriminatorActor:
     def __init__(self, space: Space, rule: Rule) -> None:
         torch.set_num_threads(1)
         self._shrinker = Shrinker(space, rule)
-        self._scores: dict[int, dict[Path, Score]] = defaultdict(dict)
+        self._scores: dict[int, dict[SpacePath, Score]] = defaultdict(dict)
 
-    def collect(self, step: int, scores: dict[Path, Score]) -> None:
+    def collect(self, step: int, scores: dict[SpacePath, Score]) -> None:
         self._scores[step] |= scores
 
     def shrink(self, step: int) -> dict[str, float]:

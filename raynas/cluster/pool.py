@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from raynas.cluster.failures import Lost, fetch
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 LARGEST_CHUNK = 64  # paths: more would share more prefixes, and report progress less often
 LATE_FACTOR, LATE_SECONDS = 3, 2.0  # a chunk is late after so many times its due, and this
@@ -21,7 +21,7 @@ _MOST_LOSSES = 3  # of one path, which may be what kills its actors
 @dataclass
 class _Call:
     actor: Any
-    paths: list[Path]  # none while the actor starts
+    paths: list[SpacePath]  # none while the actor starts
     snapshot: Any = None
     sent: float = field(default_factory=time.monotonic)
     late: bool = False
@@ -47,8 +47,8 @@ class Pool:
         self._idle_seconds = idle_seconds
         self._idle = list(residents)
         self._calls: dict[ray.ObjectRef, _Call] = {}
-        self._queue: deque[Path] = deque()
-        self._wanted: dict[Path, int] = {}  # and how often each has been lost
+        self._queue: deque[SpacePath] = deque()
+        self._wanted: dict[SpacePath, int] = {}  # and how often each has been lost
         self._snapshot: Any = None
         self._patient = False
         self._seconds_per_path: float | None = None
@@ -74,16 +74,16 @@ class Pool:
         self._queue.clear()
         self._wanted.clear()
 
-    def submit(self, paths: Iterable[Path]) -> None:
+    def submit(self, paths: Iterable[SpacePath]) -> None:
         """Neighbours are dealt together, so paths that share prefixes should be neighbours."""
         for path in paths:
             self._wanted[path] = 0
             self._queue.append(path)
 
-    def collect(self) -> dict[Path, Any]:
+    def collect(self) -> dict[SpacePath, Any]:
         """Some of the scores, or none if a short while passes without any."""
         self._deal()
-        scores: dict[Path, Any] = {}
+        scores: dict[SpacePath, Any] = {}
         if self._calls and ray.wait(list(self._calls), timeout=_TICK_SECONDS)[0]:
             for done in ray.wait(list(self._calls), num_returns=len(self._calls), timeout=0)[0]:
                 scores |= self._receive(done)
@@ -130,7 +130,7 @@ class Pool:
                 call.late = True
                 self._requeue(call)
 
-    def _receive(self, done: ray.ObjectRef) -> dict[Path, Any]:
+    def _receive(self, done: ray.ObjectRef) -> dict[SpacePath, Any]:
         call = self._calls.pop(done)
         try:
             scores = fetch(done)
@@ -159,7 +159,7 @@ class Pool:
         by_path = dict(zip(call.paths, scores, strict=True))
         return {path: by_path[path] for path in owed}
 
-    def _owed(self, call: _Call) -> list[Path]:
+    def _owed(self, call: _Call) -> list[SpacePath]:
         return [p for p in call.paths if p in self._wanted and call.snapshot is self._snapshot]
 
     def _requeue(self, call: _Call) -> None:

@@ -12,18 +12,20 @@ from raynas.cluster.actors import DiscriminatorActor
 from raynas.cluster.failures import Lost, fetch
 from raynas.discriminator.shrinker import Rule
 from raynas.engine.metrics import Score
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 
 
 class RemoteDiscriminator:
     """`record` is the run's scores by step, kept up to date by the caller."""
 
-    def __init__(self, space: Space, rule: Rule, record: Mapping[int, dict[Path, Score]]) -> None:
+    def __init__(
+        self, space: Space, rule: Rule, record: Mapping[int, dict[SpacePath, Score]]
+    ) -> None:
         self._arguments, self._record = (space, rule), record
         self._stages: dict[int, dict[str, float]] = {}
         self._actor: Any = None  # until it is started or needed
 
-    def collect(self, step: int, scores: dict[Path, Score]) -> None:
+    def collect(self, step: int, scores: dict[SpacePath, Score]) -> None:
         if self._actor:
             self._actor.collect.remote(step, scores)
 

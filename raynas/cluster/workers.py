@@ -25,7 +25,7 @@ from raynas.engine.device import Arrays
 from raynas.engine.metrics import Score
 from raynas.engine.racing import Race
 from raynas.engine.trainer import TrainingSettings, weights_of
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 _PATIENCE_SECONDS = 15  # for trainers to start, before the user is told what they wait for
 
@@ -94,7 +94,7 @@ class Workers:
             self.trainers
         )
 
-    def train(self, paths: Sequence[Path | None], together: int) -> tuple[float, list[str]]:
+    def train(self, paths: Sequence[SpacePath | None], together: int) -> tuple[float, list[str]]:
         """The first rank's loss, and what it could not speed up."""
         [report, *_] = fetch_all(
             [trainer.train.remote(paths, together) for trainer in self.trainers]
@@ -105,7 +105,7 @@ class Workers:
     def mixed_step_seconds(self, seconds: float) -> float:
         return max(fetch_all([trainer.step_seconds.remote(seconds) for trainer in self.trainers]))
 
-    def alone_seconds(self, path: Path, seconds: float) -> tuple[float, float]:
+    def alone_seconds(self, path: SpacePath, seconds: float) -> tuple[float, float]:
         plan, timing = self._plan, self.trainers[0].alone_seconds
         return fetch(timing.remote(path, plan.images, plan.validation, plan.training, seconds))
 
@@ -126,7 +126,7 @@ class Workers:
         trials = Trials(snapshot, plan.images, plan.validation, settings, bar, plan.seed)
         self.pool.use(trials, patient=True)
 
-    def rescore(self, paths: Sequence[Path]) -> list[tuple[Score, Arrays]]:
+    def rescore(self, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays]]:
         """Return each inherited network's score on the whole validation split, and statistics."""
         turns = zip(paths, cycle(self.trainers))
         return fetch_all([t.rescore.remote(path, self._plan.validation) for path, t in turns])

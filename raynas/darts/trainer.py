@@ -15,7 +15,7 @@ from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.schema import Section
 from raynas.seeds import stream
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 _RADIUS = 0.01  # of the central difference
 _TRAVEL = 3.0  # how far the default rate lets a logit move in a whole search
@@ -114,7 +114,7 @@ class DartsTrainer(Trainer):
     def _learned(self) -> dict[str, nn.Parameter]:
         return dict(self.network.network.named_parameters("network"))
 
-    def _step(self, paths: Sequence[Path | None]) -> Tensor:
+    def _step(self, paths: Sequence[SpacePath | None]) -> Tensor:
         mixing = self.network.mixing
         if self.step >= self._warmup:
             self.network.weights = (weights := mixing()).detach()

@@ -14,7 +14,7 @@ from raynas.discriminator.labels import cost_bands, label_paths
 from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, Limits
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 
 _REFERENCE = 2048  # feasible paths that stand for the whole space
 
@@ -103,7 +103,7 @@ class Shrinker:
             self._edges = np.array([costs[band == b].min() for b in np.unique(band)[1:]])
         self._cuts = np.zeros(len(self._edges) + 1)
 
-    def shrink(self, step: int, scores: Mapping[Path, Any]) -> dict[str, float]:
+    def shrink(self, step: int, scores: Mapping[SpacePath, Any]) -> dict[str, float]:
         """Also tells how reliable the scores are, how they rise with size, and what is left."""
         rule, shrinking, paths = self._rule, self._rule.shrinking, sorted(scores)
         accuracy, _, loss = np.array([scores[path][:3] for path in paths]).T

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from raynas.engine.metrics import MARKS, Score
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 
 _PILOTS_IN_A_BAND = 24
 _CUT_DOUBT, _SCORE_DOUBT, _LAST_DOUBT = 0.5, 2, 1.25  # in standard errors
@@ -24,11 +24,15 @@ Verdict = tuple[float, float]  # the predicted accuracy, and its error
 @dataclass(frozen=True)
 class Race:
     lines: np.ndarray  # [marks, 3]: slope, intercept and error of the final accuracy's prediction
-    zones: Mapping[Path, tuple[float, float]]  # by function: the range in which its cut lies
+    zones: Mapping[SpacePath, tuple[float, float]]  # by function: the range in which its cut lies
 
     @classmethod
     def of(
-        cls, pilots: Sequence[Score], functions: Sequence[Path], bands: np.ndarray, ratio: float
+        cls,
+        pilots: Sequence[Score],
+        functions: Sequence[SpacePath],
+        bands: np.ndarray,
+        ratio: float,
     ) -> Self:
         """`functions` and `bands` are those of all paths, the pilots first."""
         trails, lines = np.array([score.trail for score in pilots]), []
@@ -43,13 +47,13 @@ class Race:
             doubt = _CUT_DOUBT * np.sqrt(ratio * (1 - ratio) / max(len(own), 1))
             shares = np.clip([1 - ratio - doubt, 1 - ratio + doubt], 0, 1)
             cuts[band] = np.quantile(own, shares) if len(own) >= MARKS else (-np.inf, np.inf)
-        zones: dict[Path, tuple[float, float]] = {}
+        zones: dict[SpacePath, tuple[float, float]] = {}
         for function, band in zip(functions, bands, strict=True):  # dead edges can span bands
             ends = [*map(float, cuts[band]), *zones.get(function, ())]
             zones[function] = min(ends), max(ends)
         return cls(np.array(lines), zones)
 
-    def verdict(self, function: Path, trail: Sequence[float]) -> Verdict | None:
+    def verdict(self, function: SpacePath, trail: Sequence[float]) -> Verdict | None:
         """From the first mark that settles the label, if any does."""
         low, high = self.zones[function]
         for partial, (slope, intercept, error) in zip(
@@ -61,7 +65,7 @@ class Race:
         return None
 
 
-def racing_pays(space: Space, paths: Sequence[Path]) -> bool:
+def racing_pays(space: Space, paths: Sequence[SpacePath]) -> bool:
     """Not if the paths share most of a chain's layers, which the rounds would each run again."""
     depths = range(1, len(space.choices) + 1)
     distinct = np.mean([len({path[:depth] for path in paths}) for depth in depths])
@@ -69,11 +73,11 @@ def racing_pays(space: Space, paths: Sequence[Path]) -> bool:
 
 
 def run_race(
-    paths: Sequence[Path],
-    functions: Sequence[Path],
+    paths: Sequence[SpacePath],
+    functions: Sequence[SpacePath],
     bands: np.ndarray,
     ratio: float,
-    evaluate: Callable[[Sequence[Path], Race | None], list[Score]],
+    evaluate: Callable[[Sequence[SpacePath], Race | None], list[Score]],
 ) -> list[Score]:
     """`evaluate` scores in full if it is given no race. Too few paths are not raced."""
     pilots = max(len(paths) // 8, _PILOTS_IN_A_BAND * len(np.unique(bands)))

@@ -28,7 +28,7 @@ from raynas.engine.racing import Race, Verdict
 from raynas.errors import RaynasError
 from raynas.networks.blocks import without_classifier
 from raynas.seeds import stream
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 from raynas.supernet.supernet import Supernet, to_channels_last
 
 _BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
@@ -136,12 +136,12 @@ class Scorer:
 
     def score(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[SpacePath],
         race: Race | None = None,
         objectives: Mapping[str, Objective] | None = None,
     ) -> list[Score]:
         """When memory runs out, the cache shrinks. The images never do: scores depend on them."""
-        scores: dict[Path, Score] = {}
+        scores: dict[SpacePath, Score] = {}
         while left := [path for path in paths if path not in scores]:
             try:
                 for twins, outputs, verdict in self._run_all(left, race):
@@ -161,7 +161,7 @@ class Scorer:
                 self._cache_mb //= 4
         return [scores[path] for path in paths]
 
-    def outputs(self, path: Path) -> Tensor:
+    def outputs(self, path: SpacePath) -> Tensor:
         """The path's outputs on the validation images. `self.supernet` keeps its statistics."""
         [(_, outputs, _)] = self._run_all([path], None)
         return outputs[self._as_given]
@@ -172,7 +172,7 @@ class Scorer:
         return tuple((counts[ends - 1] / ends).tolist())
 
     def _own(
-        self, objectives: Mapping[str, Objective], path: Path, outputs: Tensor
+        self, objectives: Mapping[str, Objective], path: SpacePath, outputs: Tensor
     ) -> tuple[float, ...]:
         return own_values(
             objectives,
@@ -184,15 +184,15 @@ class Scorer:
         )
 
     def _run_all(
-        self, paths: Sequence[Path], race: Race | None
-    ) -> Iterator[tuple[list[Path], Tensor, Verdict | None]]:
+        self, paths: Sequence[SpacePath], race: Race | None
+    ) -> Iterator[tuple[list[SpacePath], Tensor, Verdict | None]]:
         """Walk the trie of the paths' stages depth first, running each function once.
 
         Gives the function's paths, its outputs, and the race's verdict if that cut them short.
         """
         functions = defaultdict(list)
         for path in paths:
-            functions[self.supernet.space.function(path)].append(path)
+            functions[self.supernet.space.canonical(path)].append(path)
         keys = {f: [[f[choice] for choice in stage] for stage in self._choices] for f in functions}
         order = sorted(functions, key=keys.__getitem__)
         shared = [_common_length(keys[a], keys[b]) for a, b in pairwise(order)]
@@ -208,7 +208,7 @@ class Scorer:
                     outputs, verdict = self._run(stack, forks, judge)
                 yield functions[function], outputs, verdict
 
-    def _name_of(self, path: Path) -> str:
+    def _name_of(self, path: SpacePath) -> str:
         return f"the path {self.supernet.space.architecture(path)}"
 
     def _run(

@@ -35,7 +35,7 @@ from raynas.errors import RaynasError
 from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 from raynas.supernet.freezing import set_training
 from raynas.supernet.supernet import Supernet, to_channels_last
 
@@ -122,7 +122,7 @@ class Trainer:
         ]
         self._auxiliary_logits: list[Tensor] = []
         self._skipped: deque[bool] = deque(maxlen=_RECENT_STEPS)
-        self._culprits: dict[tuple[Path | None, ...], str] = {}
+        self._culprits: dict[tuple[SpacePath | None, ...], str] = {}
         steady = self._replayable and not (self._drops or taps)
         self.accelerator = Accelerator(network, shape, settings, device, steady)
         self.accelerator.take_over(network)
@@ -144,7 +144,7 @@ class Trainer:
     def fit_until(self, step: int) -> float:
         return self._train([None] for _ in range(self.step, min(step, self.steps)))
 
-    def train(self, paths: Sequence[Path | None], together: int = 1) -> float:
+    def train(self, paths: Sequence[SpacePath | None], together: int = 1) -> float:
         """One step on each path, or each run of so many (PDNAS, Eq. 1 and 7). Returns the loss."""
         return self._train(paths[i : i + together] for i in range(0, len(paths), together))
 
@@ -179,10 +179,10 @@ class Trainer:
         )
         return [*self.accelerator.notes, *dict.fromkeys(skipping)]
 
-    def _train(self, steps: Iterable[Sequence[Path | None]]) -> float:
+    def _train(self, steps: Iterable[Sequence[SpacePath | None]]) -> float:
         set_training(self.network)
         devices = [self._device] if self._device.type == "cuda" else []
-        taken: list[Sequence[Path | None]] = []
+        taken: list[Sequence[SpacePath | None]] = []
         outcomes = []
         with torch.random.fork_rng(devices):
             blame = blaming(self.network, lambda: self._name_of(taken[-1]))
@@ -199,7 +199,7 @@ class Trainer:
                     self._explain_nan(paths)
         return losses[losses.isfinite()].mean().item()
 
-    def _explain_nan(self, paths: Sequence[Path | None]) -> None:
+    def _explain_nan(self, paths: Sequence[SpacePath | None]) -> None:
         """Find what a skipped step is due to, and raise if training cannot go on."""
         weights = self._optimiser.parameters.values()
         if not nn.utils.get_total_norm(weights, math.inf) < _RUNAWAY_WEIGHT:
@@ -212,7 +212,7 @@ class Trainer:
             culprit = self._culprits.get(tuple(paths)) or self._name_of(paths)
             raise Diverged(f"{culprit} gives NaN, and so do nearly all steps; mend or remove it")
 
-    def _source_of_nan(self, paths: Sequence[Path | None]) -> str | None:
+    def _source_of_nan(self, paths: Sequence[SpacePath | None]) -> str | None:
         [(images, labels), *_] = self._parts(self._batches)
 
         def backward(twin: Any) -> None:
@@ -225,12 +225,12 @@ class Trainer:
 
         return None if None in paths else source_of_nan(self.network, backward)
 
-    def _name_of(self, paths: Sequence[Path | None]) -> str:
+    def _name_of(self, paths: Sequence[SpacePath | None]) -> str:
         if not isinstance(self.network, Supernet) or paths[0] is None:
             return "the network"
         return f"the path {self.network.space.architecture(paths[0])}"
 
-    def _step(self, paths: Sequence[Path | None]) -> Tensor:
+    def _step(self, paths: Sequence[SpacePath | None]) -> Tensor:
         """Take one step, and return its loss and the norm of its gradient."""
         for drop in self._drops:
             drop.rate = self._settings.drop_path * min(self.step / self.steps, 1)

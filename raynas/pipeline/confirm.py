@@ -15,7 +15,7 @@ from raynas.pipeline.record import Record, read_confirmations, score_columns
 from raynas.pipeline.settings import Settings
 from raynas.searchers.finals import Role, Shortlist
 from raynas.searchers.judging import is_unbeatable, winner_of
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 from raynas.store.run import put_arrays, put_table
 
 
@@ -36,7 +36,7 @@ class Confirmation:
             self._space.path(json.loads(row["architecture"])): row
             for row in read_confirmations(record.run).to_pylist()
         }
-        self._results: dict[Path, dict[str, Any]] = {}
+        self._results: dict[SpacePath, dict[str, Any]] = {}
 
     def complete(self) -> None:
         confirm, finals = self._settings.confirm, self._finals
@@ -57,7 +57,7 @@ class Confirmation:
             self._round(peers, ["random"] * len(peers))
         self._display.reach(CONFIRMING, len(self._results), len(self._results))
 
-    def _is_too_late(self, paths: Sequence[Path], others: int = 0) -> bool:
+    def _is_too_late(self, paths: Sequence[SpacePath], others: int = 0) -> bool:
         """Whether these and some more would overrun the budget, at the finalists' pace so far."""
         new = sum(path not in self._recorded for path in paths)
         if not (self._settings.time and self._results and new):
@@ -68,7 +68,7 @@ class Confirmation:
             sum(self._record.seconds.values()) + (new + others) * each > AIM * self._settings.time
         )
 
-    def _round(self, paths: Sequence[Path], roles: Sequence[Role]) -> None:
+    def _round(self, paths: Sequence[SpacePath], roles: Sequence[Role]) -> None:
         confirm, pool = self._settings.confirm, self._workers.pool
         # The median rule. The first two are the baselines, and always run to the end.
         earlier = [row["early_accuracy"] for row in self._results.values()]
@@ -92,7 +92,7 @@ class Confirmation:
         gains = [other["accuracy"] - other["early_accuracy"] for other in finished] or [0]
         return row["accuracy"] + row["stopped"] * float(np.median(gains))
 
-    def _store(self, path: Path, role: Role, trial: Any, inherited: float | None) -> None:
+    def _store(self, path: SpacePath, role: Role, trial: Any, inherited: float | None) -> None:
         run = self._record.run
         weights = None if trial.stopped else put_arrays(run.folder, "networks", trial.weights)
         table = pa.table(

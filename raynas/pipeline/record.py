@@ -12,7 +12,7 @@ import pyarrow as pa
 from raynas.engine.metrics import REPORTED, Score
 from raynas.pipeline.curves import Point, write_events
 from raynas.space.front import non_dominated
-from raynas.space.space import COSTS, Path, Space
+from raynas.space.space import COSTS, Space, SpacePath
 from raynas.store.run import Run, put_table
 
 _WORST = 1e30
@@ -39,9 +39,11 @@ def read_confirmations(run: Run) -> pa.Table:
     return pa.concat_tables(tables) if tables else pa.table({})
 
 
-def read_scores(run: Run, space: Space, own: Sequence[str] = ()) -> dict[int, dict[Path, Score]]:
+def read_scores(
+    run: Run, space: Space, own: Sequence[str] = ()
+) -> dict[int, dict[SpacePath, Score]]:
     """By step, then by path. `own` names the user's objectives."""
-    scores: dict[int, dict[Path, Score]] = defaultdict(dict)
+    scores: dict[int, dict[SpacePath, Score]] = defaultdict(dict)
     for row in read_evaluations(run).to_pylist():
         scores[row["step"]][space.path(json.loads(row["architecture"]))] = Score(
             **{name: row[name] for name in REPORTED},
@@ -52,7 +54,7 @@ def read_scores(run: Run, space: Space, own: Sequence[str] = ()) -> dict[int, di
 
 
 def score_columns(
-    space: Space, paths: Sequence[Path], scores: Sequence[Score], own: Sequence[str]
+    space: Space, paths: Sequence[SpacePath], scores: Sequence[Score], own: Sequence[str]
 ) -> dict[str, Any]:
     """Only the search's scores have the user's objectives."""
     columns: dict[str, Any] = {n: [getattr(score, n) for score in scores] for n in REPORTED}
@@ -85,7 +87,7 @@ class Record:
     ) -> None:
         self.run, self.space, self.own = run, space, own
         self.scores = read_scores(run, space, own)
-        self._unsaved: list[tuple[int, Path, Score]] = []
+        self._unsaved: list[tuple[int, SpacePath, Score]] = []
         self.stages = {stage["step"]: stage for stage in run.manifest.stages}
         self._losses: dict[int, float] = {}
         self._points: list[Point] = []
@@ -95,7 +97,7 @@ class Record:
     def __len__(self) -> int:
         return sum(map(len, self.scores.values()))
 
-    def add(self, step: int, scores: dict[Path, Score]) -> None:
+    def add(self, step: int, scores: dict[SpacePath, Score]) -> None:
         self.scores[step] |= scores
         self._unsaved += [(step, path, score) for path, score in scores.items()]
 

@@ -14,7 +14,7 @@ from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 
 def failed_paths(record: Record, step: int) -> list[str]:
@@ -44,18 +44,20 @@ class Scoring:
         self._step, self._record, self._pool = step, record, pool
         self._discriminator, self._progress = discriminator, progress
         # A user's objective may tell apart paths that compute the same.
-        self._function: Callable[[Path], Path] = tuple if record.own else record.space.function
+        self._function: Callable[[SpacePath], SpacePath] = (
+            tuple if record.own else record.space.canonical
+        )
         self.known = record.scores[step]
         self._paid = {self._function(path): score for path, score in self.known.items()}
-        self._awaiting: dict[Path, list[Path]] = {}  # by function
+        self._awaiting: dict[SpacePath, list[SpacePath]] = {}  # by function
 
-    def evaluate(self, paths: Sequence[Path]) -> list[Score]:
+    def evaluate(self, paths: Sequence[SpacePath]) -> list[Score]:
         self._submit(paths)
         while self._awaiting:
             self._collect()
         return [self.known[path] for path in paths]
 
-    def forget_partial(self, paths: Sequence[Path]) -> None:
+    def forget_partial(self, paths: Sequence[SpacePath]) -> None:
         """So that those which a race cut short are scored again."""
         for path in paths:
             for scores, key in ((self.known, path), (self._paid, self._function(path))):
@@ -72,11 +74,11 @@ class Scoring:
                 feasible, rng, shrunk, objectives=len(objectives), population=search.population
             )
 
-        def ask(count: int) -> list[Path]:
+        def ask(count: int) -> list[SpacePath]:
             count = min(count, search.evaluations - len(searcher.asked))
             return searcher.ask(count) if count > 0 else []
 
-        def tell(paths: Sequence[Path]) -> None:
+        def tell(paths: Sequence[SpacePath]) -> None:
             if paths:
                 scores = [self.known[path] for path in paths]
                 columns = score_columns(feasible.space, paths, scores, self._record.own)
@@ -97,7 +99,7 @@ class Scoring:
             elif not paths:
                 return
 
-    def _submit(self, paths: Sequence[Path]) -> list[Path]:
+    def _submit(self, paths: Sequence[SpacePath]) -> list[SpacePath]:
         """Returns those that turn out to be paid for already."""
         free, new = {}, []
         for path in sorted(path for path in set(paths) if path not in self.known):
@@ -111,12 +113,12 @@ class Scoring:
         self._pool.submit(new)
         return self._note(free)
 
-    def _collect(self) -> list[Path]:
+    def _collect(self) -> list[SpacePath]:
         paid = {self._function(path): score for path, score in self._pool.collect().items()}
         self._paid |= paid
         return self._note({path: s for f, s in paid.items() for path in self._awaiting.pop(f)})
 
-    def _note(self, scores: dict[Path, Score]) -> list[Path]:
+    def _note(self, scores: dict[SpacePath, Score]) -> list[SpacePath]:
         if scores:
             self._record.add(self._step, scores)
             self._discriminator.collect(self._step, scores)

@@ -34,7 +34,7 @@ from raynas.space.limits import Feasible
 from raynas.space.probable import Probable
 from raynas.space.sampling import paths_in_a_step, training_paths
 from raynas.space.shrunk import Shrunk
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 from raynas.store.run import put, put_arrays
 
 _CALL_SECONDS = 0.5  # of training in one call to the actors: the most that Ctrl-C waits for
@@ -120,7 +120,7 @@ class Pipeline:
         rng = stream(self.settings.seed, "labels", step)
         paths = RandomSearch(self.feasible, rng, shrunk).ask(shrinking.paths)
 
-        def evaluate(some: Sequence[Path], race: Race | None) -> list[Score]:
+        def evaluate(some: Sequence[SpacePath], race: Race | None) -> list[Score]:
             self.workers.score_for(race)
             if race is None:
                 scoring.forget_partial(some)
@@ -132,7 +132,9 @@ class Pipeline:
             and racing_pays(self.space, paths)
         ):
             bands = cost_bands(self.settings.rule.costs(self.space, paths), shrinking.bands)
-            run_race(paths, list(map(self.space.function, paths)), bands, shrinking.ratio, evaluate)
+            run_race(
+                paths, list(map(self.space.canonical, paths)), bands, shrinking.ratio, evaluate
+            )
         else:
             scoring.evaluate(paths)
 
@@ -160,7 +162,7 @@ class Pipeline:
             self.settings.training.sampling,
             stream(self.settings.seed, "training paths", start),
         )
-        paths: Sequence[Path | None]
+        paths: Sequence[SpacePath | None]
         if self._only or self.settings.is_differentiable:
             width, paths = 1, [self._only] * (end - start)
         else:
@@ -208,7 +210,7 @@ class Pipeline:
             finals.add(self.feasible.unseen(4 * count, stream(seed, "probes"), ()), "probe")
         return finals
 
-    def decode(self, relaxation: Relaxation, count: int) -> list[Path]:
+    def decode(self, relaxation: Relaxation, count: int) -> list[SpacePath]:
         """MAP-DARTS, Eq. 2. As in DARTS, zeros are passed over: their weight only sets an edge's
         scale, and tends to grow until the most probable cell would not see its input.
         """

@@ -9,7 +9,7 @@ from raynas.searchers.guided import GuidedSearch
 from raynas.searchers.opinion import Opinion
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, Limits
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 
 Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random"]
 
@@ -20,34 +20,34 @@ class Shortlist:
     def __init__(self, space: Space, limits: Limits, seed: int) -> None:
         self._feasible, self._space, self._seed = Feasible(space, limits), space, seed
         self.largest = self._pruned(self._feasible.largest_path(stream(seed, "largest")))
-        self._roles: dict[Path, Role] = {}
-        self._asked: list[Path] = []
+        self._roles: dict[SpacePath, Role] = {}
+        self._asked: list[SpacePath] = []
 
-    def add(self, paths: Iterable[Path], role: Role) -> None:
+    def add(self, paths: Iterable[SpacePath], role: Role) -> None:
         for path in paths:
             self._roles.setdefault(self._pruned(path), role)
 
-    def ask(self, count: int) -> list[Path]:
+    def ask(self, count: int) -> list[SpacePath]:
         self._asked += (paths := self._propose(count))
         return paths
 
-    def tell(self, paths: Sequence[Path], accuracies: Sequence[float]) -> None:
+    def tell(self, paths: Sequence[SpacePath], accuracies: Sequence[float]) -> None:
         pass
 
-    def role(self, path: Path) -> Role:
+    def role(self, path: SpacePath) -> Role:
         return self._roles.get(path, "guided")
 
-    def peers(self, winner: Path, count: int) -> list[Path]:
+    def peers(self, winner: SpacePath, count: int) -> list[SpacePath]:
         """Random paths that were not tried, the nearest to the winner's MACs among many."""
         drawn = self._feasible.sample(64 * count, stream(self._seed, "peers"))
         paths = self._feasible.new_among(self._space.pruned(drawn), self._asked)
         gaps = abs(self._space.live_macs(paths) - self._space.live_macs(winner))
         return [paths[row] for row in np.argsort(gaps, kind="stable")[:count]]
 
-    def _propose(self, count: int) -> list[Path]:
+    def _propose(self, count: int) -> list[SpacePath]:
         return list(self._roles)[len(self._asked) :][:count]
 
-    def _pruned(self, path: Path) -> Path:
+    def _pruned(self, path: SpacePath) -> SpacePath:
         """Unless that breaks a latency limit: writing zeros takes time too."""
         return next(iter(self._feasible.new_among(self._space.pruned(path), ())), path)
 
@@ -65,12 +65,12 @@ class Finals(Shortlist):
         starts = [self.pick, self.largest]
         self._search = GuidedSearch(feasible, 1, seed, self._waste, opinion, starts, opinion.kernel)
 
-    def tell(self, paths: Sequence[Path], accuracies: Sequence[float]) -> None:
+    def tell(self, paths: Sequence[SpacePath], accuracies: Sequence[float]) -> None:
         self._search.tell(paths, -np.array(accuracies)[:, None])
 
-    def _propose(self, count: int) -> list[Path]:
+    def _propose(self, count: int) -> list[SpacePath]:
         return self._search.ask(count)
 
-    def _waste(self, path: Path) -> float:
+    def _waste(self, path: SpacePath) -> float:
         """A path with idle edges would only repeat the one without them."""
         return float(self._pruned(path) != path)

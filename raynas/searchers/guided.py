@@ -17,7 +17,7 @@ from raynas.searchers.surrogate import Hint, Surrogate, Tuning, learn_tunings
 from raynas.seeds import stream
 from raynas.space.diagram import UNREACHED
 from raynas.space.limits import Feasible
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 # How many standard deviations above its mean a path is hoped to be.
 OPTIMISM = 0.3
@@ -50,17 +50,17 @@ class GuidedSearch:
         feasible: Feasible,
         objectives: int,
         seed: int,
-        excess: Callable[[Path], float] | None = None,
+        excess: Callable[[SpacePath], float] | None = None,
         hint: Hint | None = None,
-        starts: Sequence[Path] = (),
+        starts: Sequence[SpacePath] = (),
         kernel: np.ndarray | None = None,
     ) -> None:
         self.feasible, self.space, self.seed = feasible, feasible.space, seed
         self._excess, self._hint = excess, hint
         self._features, self._branches = Features(self.space), Branches(self.space)
-        self.asked: dict[Path, None] = {}
-        self.refused: dict[Path, None] = {}
-        self.told: list[Path] = []
+        self.asked: dict[SpacePath, None] = {}
+        self.refused: dict[SpacePath, None] = {}
+        self.told: list[SpacePath] = []
         self.objectives = np.empty((0, objectives))
         self._informed = kernel is not None
         tuning = Tuning.default(self._features) if kernel is None else Tuning(kernel)
@@ -76,26 +76,26 @@ class GuidedSearch:
         firsts = self.space.complete(np.vstack([self.space.rows(begun), uniform, strangers]), rng)
         self._design = feasible.new_among(firsts[: len(begun)] if self._informed else firsts, ())
 
-    def ask(self, count: int) -> list[Path]:
+    def ask(self, count: int) -> list[SpacePath]:
         """`count` new paths within the limits; fewer only when there are no more."""
-        paths: list[Path] = []
+        paths: list[SpacePath] = []
         with _blas().limit(limits=1):  # on matrices this small, threads only get in the way
             while len(paths) < count and (path := self._next()) is not None:
                 self.asked[path] = None
                 paths.append(path)
         return paths
 
-    def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
+    def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
         """Learn from [paths, objectives], all minimised. A row that is not finite is a failure."""
         self.asked |= dict.fromkeys(paths)
         self.told += paths
         self.objectives = np.vstack([self.objectives, objectives])
 
     @property
-    def _taken(self) -> ChainMap[Path, None]:
+    def _taken(self) -> ChainMap[SpacePath, None]:
         return ChainMap(self.asked, self.refused)
 
-    def _next(self) -> Path | None:
+    def _next(self) -> SpacePath | None:
         rng = stream(self.seed, "proposal", len(self.asked))
         if len(self.asked) < len(self._design) or np.isfinite(self.objectives).all(1).sum() < 2:
             ranking = [p for p in self._design if p not in self._taken] or self._unmodelled(rng)
@@ -103,7 +103,7 @@ class GuidedSearch:
             ranking = self._screened(rng)
         return self._first_allowed(ranking, rng)
 
-    def _unmodelled(self, rng: np.random.Generator) -> list[Path]:
+    def _unmodelled(self, rng: np.random.Generator) -> list[SpacePath]:
         """While no result is in: by the hint, or else an edit or two of a uniform path, which says
         more than a stranger.
         """
@@ -121,11 +121,13 @@ class GuidedSearch:
             paths = self.space.mutate(paths, rng)
         return self.feasible.new_among(paths, self._taken)
 
-    def _first_allowed(self, ranking: list[Path], rng: np.random.Generator) -> Path | None:
+    def _first_allowed(
+        self, ranking: list[SpacePath], rng: np.random.Generator
+    ) -> SpacePath | None:
         """When the ranking runs out, go on with strangers and edits of the least excessive path."""
-        nearest: tuple[float, Path] | None = None
+        nearest: tuple[float, SpacePath] | None = None
 
-        def fallbacks() -> Iterator[Path]:
+        def fallbacks() -> Iterator[SpacePath]:
             while strangers := self.feasible.unseen(8, rng, self._taken):
                 yield from strangers
                 assert nearest
@@ -139,7 +141,7 @@ class GuidedSearch:
             nearest = min(nearest or (excess, path), (excess, path))
         return None
 
-    def _screened(self, rng: np.random.Generator) -> list[Path]:
+    def _screened(self, rng: np.random.Generator) -> list[SpacePath]:
         """Candidates, the most promising first."""
         paths, objectives, leaders, stalled = self._digest(len(self.told), MODELLED)
         told = set(self.told)
@@ -167,8 +169,8 @@ class GuidedSearch:
             ]
         )
         branch, batch = self._detour(paths, rng) or (None, batch)
-        promise: dict[Path, float] = {}
-        ranking: list[Path] = []
+        promise: dict[SpacePath, float] = {}
+        ranking: list[SpacePath] = []
         for _ in range(3):  # then climb the model, from the best candidates so far
             if branch is not None:
                 batch = batch[self._branches.taken(batch)[:, branch]]

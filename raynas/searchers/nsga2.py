@@ -15,7 +15,7 @@ from pymoo.operators.crossover.ux import UniformCrossover
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 
 
 class _Edit(Mutation):
@@ -81,11 +81,11 @@ class NSGA2Search(RandomSearch):
         self._evolution = Evolution(feasible.space, objectives, population, rng)
         self._untold = population
 
-    def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
+    def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
         self._evolution.tell(paths, objectives)
         self._untold -= len(paths)
 
-    def _propose(self, count: int, attempt: int, taken: Container[Path]) -> list[Path]:
+    def _propose(self, count: int, attempt: int, taken: Container[SpacePath]) -> list[SpacePath]:
         if self._untold > 0 or attempt >= ROUNDS // 2:
             return super()._propose(count, attempt, taken)
         return self.feasible.new_among(self._evolution.offspring(count), taken)

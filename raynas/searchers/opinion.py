@@ -10,7 +10,7 @@ from raynas.searchers.features import Features
 from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 _MODELLED, _TUNED_ON = 512, 160
 
@@ -29,7 +29,7 @@ class Opinion:
     def __init__(
         self,
         feasible: Feasible,
-        scores: Mapping[Path, Any],
+        scores: Mapping[SpacePath, Any],
         votes: Callable[[np.ndarray], np.ndarray],
         seed: int,
     ) -> None:

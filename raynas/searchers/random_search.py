@@ -7,7 +7,7 @@ import numpy as np
 
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 
 class RandomSearch:
@@ -17,23 +17,23 @@ class RandomSearch:
         self, feasible: Feasible, rng: np.random.Generator, shrunk: Shrunk | None = None
     ) -> None:
         self.feasible, self.rng, self.shrunk = feasible, rng, shrunk or Shrunk()
-        self.asked: dict[Path, None] = {}
+        self.asked: dict[SpacePath, None] = {}
 
-    def ask(self, count: int) -> list[Path]:
+    def ask(self, count: int) -> list[SpacePath]:
         """`count` new feasible paths; fewer only when the space has no more."""
         paths = self.shrunk.pick(self._batches(count), count, self.rng)
         self.asked |= dict.fromkeys(paths)
         return paths
 
-    def tell(self, paths: Sequence[Path], objectives: np.ndarray) -> None:
+    def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
         """Learn from [paths, objectives], all minimised and finite."""
 
-    def _batches(self, count: int) -> Iterator[list[Path]]:
-        offered: dict[Path, None] = {}
+    def _batches(self, count: int) -> Iterator[list[SpacePath]]:
+        offered: dict[SpacePath, None] = {}
         for attempt in range(ROUNDS):
             batch = self._propose(count, attempt, ChainMap(offered, self.asked))
             offered |= dict.fromkeys(batch)
             yield batch
 
-    def _propose(self, count: int, attempt: int, taken: Container[Path]) -> list[Path]:
+    def _propose(self, count: int, attempt: int, taken: Container[SpacePath]) -> list[SpacePath]:
         return self.feasible.unseen(count, self.rng, taken)

@@ -14,7 +14,7 @@ from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.space.counting import count_paths
 from raynas.space.diagram import END, UNREACHED
-from raynas.space.space import UNITS, Path, Space, as_paths
+from raynas.space.space import UNITS, Space, SpacePath, as_paths
 
 _PREFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
 _GRID_POINTS = 2**14
@@ -136,7 +136,7 @@ class Feasible:
         count, exact = count_paths(child, self._offered, self._excess, self._slack, log_ways)
         return min(max(count, 1), self.space.size), exact
 
-    def new_among(self, paths: np.ndarray, seen: Container[Path]) -> list[Path]:
+    def new_among(self, paths: np.ndarray, seen: Container[SpacePath]) -> list[SpacePath]:
         """The distinct feasible ones that are not in `seen`."""
         within = paths[np.all(self.space.costs(paths) <= self.bounds, axis=1)]
         return [path for path in dict.fromkeys(as_paths(within)) if path not in seen]
@@ -148,9 +148,11 @@ class Feasible:
             paths = np.concatenate([paths, self._attempt(count, rng)])
         return paths[:count]
 
-    def unseen(self, count: int, rng: np.random.Generator, seen: Container[Path]) -> list[Path]:
+    def unseen(
+        self, count: int, rng: np.random.Generator, seen: Container[SpacePath]
+    ) -> list[SpacePath]:
         """`count` distinct paths that are not in `seen`, or all that are left."""
-        found: dict[Path, None] = {}
+        found: dict[SpacePath, None] = {}
         for _ in range(8):
             found |= {p: None for p in as_paths(self.sample(count + 16, rng)) if p not in seen}
             if len(found) >= count:
@@ -158,7 +160,7 @@ class Feasible:
         rest = (path for path in self._enumerate() if path not in seen and path not in found)
         return [*found, *islice(rest, count - len(found))]
 
-    def largest_path(self, rng: np.random.Generator) -> Path:
+    def largest_path(self, rng: np.random.Generator) -> SpacePath:
         """The one whose live part has the most MACs, as far as climbing from samples finds."""
         paths, leaders = as_paths(self.sample(256, rng)), None
         while True:
@@ -226,7 +228,7 @@ class Feasible:
             nodes[rows] = diagram.child[at, options]
         return paths[alive]
 
-    def _enumerate(self) -> Iterator[Path]:
+    def _enumerate(self) -> Iterator[SpacePath]:
         diagram = self.space.diagram
         stack = [(diagram.root, self._slack, (UNREACHED,) * len(self.space.choices))]
         while stack:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path as File
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import networkx as nx
@@ -137,7 +137,7 @@ class Prior(BaseModel):
     @classmethod
     def read(cls, file: str | os.PathLike[str]) -> Self:
         try:
-            with File(file).expanduser().open("rb") as stream:
+            with Path(file).expanduser().open("rb") as stream:
                 return cls.from_bytes(stream.read(_MOST_BYTES + 1), str(file))
         except OSError as error:
             raise RaynasError(f"cannot read the prior {file}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from raynas.space.diagram import END, UNREACHED
 from raynas.space.limits import Feasible, Limits
 from raynas.space.priors import Prior, dependency_graph, states_on
-from raynas.space.space import Path, Space, as_paths
+from raynas.space.space import Space, SpacePath, as_paths
 
 DOUBT = 0.3  # of a prior that only guides another search
 _BEAM = 1024
@@ -44,7 +44,7 @@ class Probable(Feasible):
             for choice, (node, sets) in nodes:
                 self._kept_edges[choice] = [[edges[s, node] for s in sources] for sources in sets]
 
-    def best(self, count: int, beam: int = _BEAM) -> list[tuple[Path, float]]:
+    def best(self, count: int, beam: int = _BEAM) -> list[tuple[SpacePath, float]]:
         """Greedy k-best decoding: after each choice the `beam` most probable beginnings go on.
 
         The probabilities are the prior's own, whatever the limits rule out.
@@ -52,7 +52,7 @@ class Probable(Feasible):
         diagram, beam = self.space.diagram, max(beam, count)
         paths = np.full((1, len(self.space.choices)), UNREACHED)
         nodes, slack, logs = np.array([diagram.root]), self._slack[None], np.zeros(1)
-        found: list[tuple[float, Path]] = []
+        found: list[tuple[float, SpacePath]] = []
         while len(paths):
             allowed = np.isfinite(self._log_weights(nodes, slack))
             totals = logs[:, None] + self._log_odds(diagram.choice[nodes], paths)

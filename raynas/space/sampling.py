@@ -6,7 +6,7 @@ import numpy as np
 
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import ROUNDS, Shrunk
-from raynas.space.space import Path, Space, as_paths
+from raynas.space.space import Space, SpacePath, as_paths
 
 Sampling = Literal["size", "uniform", "fair"]
 
@@ -19,21 +19,21 @@ def paths_in_a_step(sampling: Sampling, space: Space) -> int:
 
 def training_paths(
     sampling: Sampling, steps: int, feasible: Feasible, shrunk: Shrunk, rng: np.random.Generator
-) -> list[Path]:
+) -> list[SpacePath]:
     """`paths_in_a_step` for each step, from the shrunk space (PDNAS, Eq. 9).
 
     Large paths need more steps to converge, so `size` draws in proportion to the live MACs.
     """
     space = feasible.space
 
-    def batch(count: int) -> list[Path]:
+    def batch(count: int) -> list[SpacePath]:
         if sampling != "size":
             return as_paths(feasible.sample(count, rng))
         candidates = feasible.sample(_CANDIDATES * count, rng)
         sizes = space.live_macs(candidates) + 1.0
         return as_paths(candidates[rng.choice(len(sizes), count, p=sizes / sizes.sum())])
 
-    def draw(count: int) -> list[Path]:
+    def draw(count: int) -> list[SpacePath]:
         return shrunk.pick((batch(count) for _ in range(ROUNDS)), count, rng)
 
     if sampling != "fair":

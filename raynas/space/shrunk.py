@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 
 ROUNDS = 16  # batches of candidates to look through before the highest-scored serve
 
@@ -14,19 +14,19 @@ ROUNDS = 16  # batches of candidates to look through before the highest-scored s
 class Shrunk:
     """`scores` gives a discriminator's logits, positive for a good path; None keeps every path."""
 
-    scores: Callable[[list[Path]], np.ndarray] | None = None
+    scores: Callable[[list[SpacePath]], np.ndarray] | None = None
     epsilon: float = 0.0
 
     def pick(
-        self, batches: Iterable[list[Path]], count: int, rng: np.random.Generator
-    ) -> list[Path]:
+        self, batches: Iterable[list[SpacePath]], count: int, rng: np.random.Generator
+    ) -> list[SpacePath]:
         """Eq. 9: each pick is the next good candidate or, with probability epsilon, just the next.
 
         If the batches run out first, the highest-scored of the rejected candidates serve.
         """
         unscreened = rng.binomial(count, self.epsilon) if self.scores else count
-        picked: list[Path] = []
-        rejected: list[tuple[float, Path]] = []
+        picked: list[SpacePath] = []
+        rejected: list[tuple[float, SpacePath]] = []
         for batch in batches:
             free = max(unscreened - len(picked), 0)
             picked += batch[:free]

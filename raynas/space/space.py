@@ -15,7 +15,7 @@ COSTS = ("macs", "params")
 LATENCY = "latency"  # a third cost, where it has been measured
 UNITS = {LATENCY: 10**6}  # tables hold nanoseconds, and users see milliseconds
 
-Path = tuple[int, ...]  # an option for each choice, UNREACHED where the path does not meet it
+SpacePath = tuple[int, ...]  # an option for each choice, UNREACHED where the path does not meet it
 Architecture = dict[str, str]  # each reached choice's name, and its option's
 
 
@@ -30,7 +30,7 @@ class Decision:
     odds: tuple[float, ...] | None = None  # the options' probabilities, unless they are equal
 
 
-def as_paths(rows: np.ndarray) -> list[Path]:
+def as_paths(rows: np.ndarray) -> list[SpacePath]:
     return list(map(tuple, rows.tolist()))
 
 
@@ -92,7 +92,7 @@ class Space:
         columns = zip(self.cost_names, self.costs(paths).T, strict=True)
         return {name: column / UNITS[name] if name in UNITS else column for name, column in columns}
 
-    def cost(self, path: Path) -> dict[str, Any]:
+    def cost(self, path: SpacePath) -> dict[str, Any]:
         return {name: column.item() for name, column in self.columns(path).items()}
 
     def with_latency(self, charges: Iterable[tuple[Condition, float]]) -> "Space":
@@ -131,7 +131,7 @@ class Space:
         """[paths, choices, options]; an unreached choice is all zeros."""
         return (self.rows(paths)[..., None] == np.arange(self.sizes.max())).astype(np.float32)
 
-    def function(self, path: Path) -> Path:
+    def canonical(self, path: SpacePath) -> SpacePath:
         """The path without its zero and dead edges: equal for paths that compute the same."""
         options = list(path)
         for cell in self.cells:
@@ -141,14 +141,14 @@ class Space:
                 options[choice] = UNREACHED
         return tuple(options)
 
-    def architecture(self, path: Path) -> Architecture:
+    def architecture(self, path: SpacePath) -> Architecture:
         return {
             choice.name: choice.options[option]
             for choice, option in zip(self.choices, path, strict=True)
             if option != UNREACHED
         }
 
-    def path(self, architecture: Mapping[str, str]) -> Path:
+    def path(self, architecture: Mapping[str, str]) -> SpacePath:
         """The inverse of `architecture`. Options given for unreached choices are ignored."""
         index = {choice.name: i for i, choice in enumerate(self.choices)}
         genes = [0] * len(index)

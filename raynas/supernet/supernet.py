@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.errors import RaynasError
 from raynas.space.diagram import UNREACHED
-from raynas.space.space import Path
+from raynas.space.space import SpacePath
 from raynas.supernet.cell import Cell, FixedCell
 from raynas.supernet.choice import Choice
 from raynas.supernet.derived_weights import derive_weights_on_access
@@ -77,7 +77,7 @@ class Supernet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.normalize(images))
 
-    def select(self, path: Path) -> None:
+    def select(self, path: SpacePath) -> None:
         for choice, index in self._choices.items():
             if path[index] not in (UNREACHED, choice.active):
                 choice.active = path[index]
@@ -88,7 +88,7 @@ class Supernet(nn.Module):
         """The choices of the space that a part of the network depends on."""
         return sorted({self._choices[m] for m in module.modules() if isinstance(m, Choice)})
 
-    def extract(self, path: Path, weights: "Supernet | None" = None) -> nn.Sequential:
+    def extract(self, path: SpacePath, weights: "Supernet | None" = None) -> nn.Sequential:
         """The path as an independent network, with a copy of its weights and no choices left.
 
         With `weights`, a copy of this supernet, it takes them and each module's mode from there.

@@ -11,7 +11,7 @@ from ray.tune.search.sample import Categorical, Domain, Float, Grid, Integer
 
 from raynas.errors import RaynasError, suggest
 from raynas.space.diagram import UNREACHED, Clause
-from raynas.space.space import Decision, Path, Space
+from raynas.space.space import Decision, Space, SpacePath
 from raynas.tune.placeholders import FUNCTION, REFERENCE, is_placeholder
 from raynas.tune.ranges import range_odds, range_values
 
@@ -61,7 +61,7 @@ class ConfigSpace:
         light._objects = {}
         return light
 
-    def config(self, path: Path, *, real: bool = False) -> Config:
+    def config(self, path: SpacePath, *, real: bool = False) -> Config:
         """For Tune, or with `real` objects in place of its placeholders."""
 
         def fill(node: Any) -> Any:
@@ -76,7 +76,7 @@ class ConfigSpace:
             config[ARCHITECTURE] = self._network.architecture(path[: len(self._network.choices)])
         return config
 
-    def locate(self, config: Mapping[str, Any], *, strict: bool = True) -> tuple[Path, Config]:
+    def locate(self, config: Mapping[str, Any], *, strict: bool = True) -> tuple[SpacePath, Config]:
         """The path nearest to a user's config, and that config, exactly, as Tune wants it.
 
         Unless `strict`, top-level entries that the space does not search are ignored.

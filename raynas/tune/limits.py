@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from raynas.errors import RaynasError
 from raynas.schema import explain
 from raynas.space.limits import Feasible, Limits, Quantity, parse_milliseconds
-from raynas.space.space import LATENCY, Path
+from raynas.space.space import LATENCY, SpacePath
 from raynas.tune.config_space import Config, ConfigSpace
 
 
@@ -39,11 +39,11 @@ class ConfigLimits:
     def __str__(self) -> str:
         return f"the limits {self._bounds}"
 
-    def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[Path], float]]:
+    def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[SpacePath], float]]:
         """The paths within the table's limits, and how far a path is over the others."""
         return Feasible(configs.space, self._tabled), partial(self._excess, configs)
 
-    def _excess(self, configs: ConfigSpace, path: Path) -> float:
+    def _excess(self, configs: ConfigSpace, path: SpacePath) -> float:
         if self._cost is None or not self._others:
             return 0
         costs = self._cost(configs.config(path, real=True))

@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from pathlib import Path as File
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ray.tune.utils import flatten_dict
 
 from raynas.errors import RaynasError, suggest
 from raynas.searchers.guided import GuidedSearch
-from raynas.space.space import Path, Space
+from raynas.space.space import Space, SpacePath
 from raynas.tune.config_space import Config, ConfigSpace
 from raynas.tune.goals import Names, objectives_of, parse_goals
 from raynas.tune.limits import ConfigLimits
@@ -88,7 +88,7 @@ class PDNASSearch(Searcher):
         self._configs: ConfigSpace | None = None
         self._search: GuidedSearch | None = None
         self._saved: dict[str, Any] | None = None  # from `restore`, until the space is known
-        self._running: dict[str, Path] = {}
+        self._running: dict[str, SpacePath] = {}
         self._points_used = 0
         self._latest: dict[str, dict[str, Any]] = {}  # the metrics of running trials
         self._reported: set[str] = set()
@@ -213,10 +213,10 @@ class PDNASSearch(Searcher):
         self._past.clear()  # they are in the state
 
     def save(self, checkpoint_path: str) -> None:
-        File(checkpoint_path).write_bytes(cloudpickle.dumps(self.get_state()))
+        Path(checkpoint_path).write_bytes(cloudpickle.dumps(self.get_state()))
 
     def restore(self, checkpoint_path: str) -> None:
-        self.set_state(cloudpickle.loads(File(checkpoint_path).read_bytes()))
+        self.set_state(cloudpickle.loads(Path(checkpoint_path).read_bytes()))
 
     def _check_metrics(self) -> None:
         """Raised at a trial's end, this only fails the trial; at Tune's next call, the study."""
