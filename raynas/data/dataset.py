@@ -164,8 +164,8 @@ def _dataset(
 
 def _listed(settings: DataSettings, passed: Any = None) -> Listing:
     listing = list_images(settings, passed)
-    if listing.doubts:
-        raise RaynasError(listing.doubts[0])
+    if listing.objections:
+        raise RaynasError(listing.objections[0])
     if settings.group_column and not (listing.groups and listing.groups.column):
         raise RaynasError(
             f"{settings.source} has no column {settings.group_column!r}; leave data.group_column "

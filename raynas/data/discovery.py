@@ -74,7 +74,7 @@ def _list_tree(tree: Tree, columns: Columns) -> Listing:
         labelled = any(named_label_column(rows, columns) for rows in tables)
         if len(folders.classes) > 1 and not _are_storage(folders, tables):
             listing = _with_tables(folders, tables, columns)
-            if not (labelled and listing.doubts and columns.label != Columns().label):
+            if not (labelled and listing.objections and columns.label != Columns().label):
                 return listing
     for file, error in errors.items():
         if not tables or split_of(file.stem) is not None:
@@ -126,7 +126,7 @@ def _with_tables(folders: Listing, tables: list[Rows], columns: Columns) -> List
     """Give class folders the groups and splits of the tables beside them. Labels must agree."""
     places = {folders.reader.name(row): row for row in range(len(folders.labels))}
     members, splits = np.full(len(places), "", object), np.full(len(places), TRAIN)
-    doubts, group_column = [], None
+    objections, group_column = [], None
     for rows in tables:
         known = [row for row, file in enumerate(rows.files) if file in places]
         here = [places[rows.files[row] or ""] for row in known]
@@ -138,7 +138,7 @@ def _with_tables(folders: Listing, tables: list[Rows], columns: Columns) -> List
             cells = np.array(rows.table.columns[column], object)[known]
             pairs = {pair for pair in zip(cells, folders.labels[here], strict=True) if pair[0]}
             if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
-                doubts.append(
+                objections.append(
                     f"the labels in {rows.table.file} disagree with the folders beside it; give "
                     f"that file as the data, or {AS_CLASSES}"
                 )
@@ -147,5 +147,5 @@ def _with_tables(folders: Listing, tables: list[Rows], columns: Columns) -> List
         folders,
         splits=folders.splits if is_split or TRAIN not in splits else splits,
         groups=grouped(members.tolist(), group_column) or folders.groups,
-        doubts=(*folders.doubts, *doubts),
+        objections=(*folders.objections, *objections),
     )

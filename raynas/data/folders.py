@@ -50,7 +50,7 @@ def list_folder(root: Tree, literal: bool) -> Listing:
         sum(len(share.tree.other_names()) for share in shares),
         groups=_groups(shares),
         left_out={f"images without labels in {tree.name}/": tree.count for tree in unlabelled},
-        doubts=tuple(
+        objections=tuple(
             f"{root.path / name} is a link that leads nowhere; mend or remove it"
             for tree in root.walk()
             for name in tree.broken

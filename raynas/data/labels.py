@@ -34,14 +34,14 @@ class _Selected(Reader):
 
 
 def with_plain_classes(listing: Listing, unlabelled: str | None, spellings: str | None) -> Listing:
-    """Apply the two settings. Where one is needed and not given, add a doubt to the listing."""
+    """Apply the two settings. Where one is needed and not given, add an objection to the listing."""
     missing = [label for label, name in enumerate(listing.classes) if name.strip() in _MISSING]
-    doubts = []
+    objections = []
     if missing and unlabelled == "skip":
         listing = _without(listing, missing)
     elif missing and not unlabelled and set(listing.classes) != {"-1", "1"}:
         rows = np.flatnonzero(listing.labels == missing[0])
-        doubts.append(
+        objections.append(
             f"the label {listing.classes[missing[0]]!r} of {listing.reader.name(int(rows[0]))} "
             f"({len(rows):,} in all) usually means that there is none; leave such images out with "
             "data.unlabelled=skip, or make them a class with data.unlabelled=keep"
@@ -54,11 +54,11 @@ def with_plain_classes(listing: Listing, unlabelled: str | None, spellings: str 
         listing = _merged(listing, several)
     elif several and not spellings:
         names = " and ".join(repr(listing.classes[label]) for label in several[0])
-        doubts.append(
+        objections.append(
             f"the classes {names} differ only in how they are written; make them one with "
             "data.spellings=merge, or keep them apart with data.spellings=keep"
         )
-    return replace(listing, doubts=(*listing.doubts, *doubts))
+    return replace(listing, objections=(*listing.objections, *objections))
 
 
 def _gist(name: str) -> str:

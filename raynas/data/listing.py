@@ -47,7 +47,7 @@ class Listing:
     sized: bool = False  # whether the images are arrays, whose size the user has chosen
     groups: Groups | None = None
     left_out: dict[str, int] = field(default_factory=dict)  # how many, by what they are
-    doubts: tuple[str, ...] = ()  # reasons not to start a new run; a stored one still reopens
+    objections: tuple[str, ...] = ()  # reasons not to start a new run; a stored one still reopens
 
 
 def numbered(values: Any, names: Sequence[str] | None = None) -> tuple[np.ndarray, list[str]]:

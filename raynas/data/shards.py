@@ -129,7 +129,7 @@ def list_shards(
         raise RaynasError(f"{root / names[0]} has no rows")
     if any(shard.class_names != shards[0].class_names for shard in shards):
         raise RaynasError(f"the Parquet files in {root} name their classes differently")
-    doubts = [
+    objections = [
         f"{root / shard.name} lies beside training shards, and its name gives no split; put "
         "train, val or test in its name, or set data.literal=true to train on it"
         for shard in shards
@@ -153,7 +153,7 @@ def list_shards(
         np.concatenate(given),
         groups=grouped([value for shard in shards for value in shard.groups], group_column),
         left_out={"images in unlabelled shards": sum(len(s.labels) for s in found) - sum(counts)},
-        doubts=tuple(doubts),
+        objections=tuple(objections),
     )
 
 
