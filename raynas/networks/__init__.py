@@ -9,6 +9,7 @@ from raynas.networks.mobilenetv2 import mobilenetv2, mobilenetv2_plus
 from raynas.networks.nasbench201 import nasbench201
 from raynas.networks.nasbench_macro import nasbench_macro
 from raynas.networks.shufflenetv2 import shufflenetv2, shufflenetv2_plus
+from raynas.networks.unet import unet
 
 SPACES: dict[str, Callable[..., nn.Module]] = {
     "nasbench-macro": nasbench_macro,
@@ -18,4 +19,5 @@ SPACES: dict[str, Callable[..., nn.Module]] = {
     "shufflenetv2+": shufflenetv2_plus,
     "mobilenetv2": mobilenetv2,
     "mobilenetv2+": mobilenetv2_plus,
+    "unet": unet,
 }
