@@ -117,7 +117,9 @@ def test_numbered_image_folders_beside_a_table_are_no_classes(tmp_path):
 
 def test_other_pictures_beside_a_table_s_images_are_no_class(tmp_path):
     files = flat("images", range(40)) | {f"masks/{i:02d}.png": PIXELS[59] for i in range(40)}
-    check(load(write(tmp_path, files | {"labels.csv": labels("id,animal", name="{:02d}")})))
+    write(tmp_path, files | {"labels.csv": labels("id,animal", name="{:02d}")})
+    check(load(tmp_path, targets="classes"))
+    check(load(tmp_path, label_column="animal"))
 
 
 def test_a_table_beside_class_folders_adds_groups_and_must_agree(tmp_path):

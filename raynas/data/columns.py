@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raynas.data.listing import Groups, as_label
+from raynas.data.listing import Groups, Kind, as_label
 from raynas.data.naming import plain, spelling, splits_of
 from raynas.errors import RaynasError, suggest
 
@@ -30,16 +30,35 @@ _SPLIT_NAMES = ("split", "subset", "partition", "set", "dataset", "usage")
 
 
 class Columns(NamedTuple):
-    """The names that the settings give."""
+    """What the settings say about a source's columns and how to read them."""
 
     image: str = "image"
     label: str = "label"
     group: str | None = None
+    targets: Kind | None = None
+    decimal: str | None = None
+    skip_unlabelled: bool = False
+    from_python: bool = False
+
+    @property
+    def names_labels(self) -> bool:
+        """Tell whether `data.label_column` has been set."""
+        return self.label != Columns().label
+
+    @property
+    def reads_classes(self) -> bool:
+        return self.targets in (None, "classes")
+
+    def labels_among(self, header: Sequence[str]) -> list[str]:
+        """Return the names in `data.label_column`. A column's own name may hold a comma."""
+        if self.label in header:
+            return [self.label]
+        return [name.strip() for name in self.label.split(",")]
 
     def group_among(self, header: Sequence[str], source: object) -> str | None:
         if self.group:
             return chosen(self.group, header, "group_column", source)
-        taken = among(header, [self.image, self.label])
+        taken = among(header, [self.image, *self.labels_among(header)])
         return next((name for name in among(header, _GROUP_NAMES) if name not in taken), None)
 
 

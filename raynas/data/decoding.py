@@ -48,27 +48,27 @@ def decode(
     if isinstance(item, np.ndarray):
         if part is None and size in (None, item.shape[:2]):
             return item
-        item = Image.fromarray(item[..., 0] if item.shape[2] == 1 else item)
-    with _opened(item, name) as image:
+        item = _from_array(item)
+    with opened(item, name) as image:
         # Pillow itself reduces 16-bit colour from the full range.
         if _is_deep_grey(image) or (levels != FULL_RANGE and _is_deep_colour(image, item)):
             if levels is None:
                 raise UnknownRangeError(f"{name} has 16 bits; set data.range, as in 0,4095")
-            return _resized(_scaled(_deep_values(image, item), levels), size, part)
+            return _pixels(_scaled(_deep_values(image, item), levels), size, part)
         if image is item:
-            return _resized(ImageOps.exif_transpose(image), size, part)
+            return _pixels(ImageOps.exif_transpose(image), size, part)
         if size:  # a JPEG can decode at a fraction of its size
             spare = part.area**-0.5 if isinstance(part, Crop) else 2
             image.draft(None, (math.ceil(spare * max(size)),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        return _resized(image, size, part)
+        return _pixels(image, size, part)
 
 
 def extremes(item: Item, name: str) -> Range | None:
     """Return a 16-bit image's lowest and highest value. Other images are not decoded."""
     if isinstance(item, np.ndarray):
         return None
-    with _opened(item, name) as image:
+    with opened(item, name) as image:
         if not (_is_deep_grey(image) or _is_deep_colour(image, item)):
             return None
         values = np.atleast_3d(_deep_values(image, item))[..., :3]
@@ -76,11 +76,11 @@ def extremes(item: Item, name: str) -> Range | None:
 
 
 @contextmanager
-def _opened(item: Item, name: str) -> Iterator[Image.Image]:
+def opened(item: Item, name: str) -> Iterator[Image.Image]:
     """Open an image, and name it in any error that decoding it raises."""
     try:
-        if isinstance(item, Image.Image):
-            yield item
+        if isinstance(item, Image.Image | np.ndarray):
+            yield item if isinstance(item, Image.Image) else _from_array(item)
             return
         with _open(item) as image:
             if image.width * image.height > MOST_PIXELS:
@@ -89,6 +89,10 @@ def _opened(item: Item, name: str) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise RaynasError(f"cannot read the image {name}: {reason}; mend or remove it") from None
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def _open(item: str | bytes) -> Any:
@@ -137,12 +141,19 @@ def _scaled(values: np.ndarray, levels: Range) -> Image.Image:
     return Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
 
 
-def _resized(image: Image.Image, size: Size | None, part: Crop | float | None) -> np.ndarray:
+def _pixels(image: Image.Image, size: Size | None, part: Crop | float | None) -> np.ndarray:
     image = _opaque(image)
     if size:
-        box = _box(image.size, size[1] / size[0], part) if part else None
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+        image = resized(image, size, part, Image.Resampling.BILINEAR)
     return np.atleast_3d(np.asarray(image))
+
+
+def resized(
+    image: Image.Image, size: Size, part: Crop | float | None, resampling: Image.Resampling
+) -> Image.Image:
+    """Return a part of an image, as `decode` takes it, at this size."""
+    box = _box(image.size, size[1] / size[0], part) if part else None
+    return image.resize(size[::-1], resampling, box)
 
 
 def _box(

@@ -6,16 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
+from raynas.data.ambiguity import about_masks
 from raynas.data.columns import Columns, grouped
 from raynas.data.finding import Finder
 from raynas.data.folders import AS_CLASSES, list_folder
-from raynas.data.labelled import list_tables, named_label_column
+from raynas.data.labelled import list_tables
+from raynas.data.labels import without_rows
 from raynas.data.listing import Listing
+from raynas.data.mask_folders import list_mask_folders, paired_masks
 from raynas.data.naming import are_batches, is_container, split_of, splits_of, words
 from raynas.data.rows import Rows, read_rows
 from raynas.data.shards import list_shards
 from raynas.data.splits import TRAIN
 from raynas.data.tables import is_table
+from raynas.data.targets import mask_columns, named_columns
 from raynas.data.tree import Tree, scan
 from raynas.errors import RaynasError
 
@@ -24,27 +28,27 @@ _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _TABLE_FOLDERS = ("annotations", "labels", "meta", "metadata", "splits", "csv")
 
 
-def list_path(path: Path, columns: Columns, cache: str, literal: bool, skip: bool) -> Listing:
-    """`cache`, `literal` and `skip` are as `list_shards` takes them."""
+def list_path(path: Path, columns: Columns, cache: str, literal: bool) -> Listing:
+    """Return the images in a folder, a table or Parquet, which is unpacked into `cache`."""
     if path.is_dir():
         tree = scan(path)
         try:
-            listing = list_folder(tree, True) if literal else _list_tree(tree, columns)
-            if len(listing.classes) > 1:
+            listing = _list_files(tree, columns, literal)
+            if listing.kind != "classes" or len(listing.classes) > 1:
                 return listing
         except RaynasError:
             if not tree.shards():
                 _refuse_archives(tree)
                 raise
         if tree.shards():
-            return list_shards(path, tree.shards(), columns, cache, literal, skip)
+            return list_shards(path, tree.shards(), columns, cache, literal)
         _refuse_archives(tree)
         return listing
     _refuse_packed(path)
     if is_table(path.name):
         root = path.parents[1] if path.parent.name.lower() in _TABLE_FOLDERS else path.parent
         return list_tables(root, [read_rows(path, Finder(root), columns)], columns)
-    return list_shards(path.parent, [path.name], columns, cache, literal, skip)
+    return list_shards(path.parent, [path.name], columns, cache, literal)
 
 
 def _refuse_packed(file: Path) -> None:
@@ -60,6 +64,30 @@ def _refuse_archives(tree: Tree) -> None:
             _refuse_packed(tree.path / name)
 
 
+def _list_files(tree: Tree, columns: Columns, literal: bool) -> Listing:
+    """Return a folder's image files. Masks among them need a task, or else are left out."""
+    if columns.targets == "masks":
+        tables = [] if literal else _tables(tree, columns)[0]
+        if any(columns.names_labels or mask_columns(rows.candidates) for rows in tables):
+            return list_tables(tree.path, tables, columns)
+        return list_mask_folders(tree, columns.skip_unlabelled)
+    masks = paired_masks(tree)
+    objections = []
+    if masks and not (columns.targets or columns.names_labels):
+        objections.append(about_masks(f"{tree.path}, with files such as {masks[0]},", columns))
+    try:
+        listing = list_folder(tree, True) if literal else _list_tree(tree, columns)
+    except RaynasError:
+        if objections:
+            raise RaynasError(objections[0]) from None
+        raise
+    if masks and columns.targets and listing.kind == "classes":
+        is_mask = np.isin(list(map(listing.reader.name, range(len(listing.labels)))), masks)
+        if set(listing.labels[~is_mask]) == set(listing.labels):
+            listing = without_rows(listing, is_mask, "masks")
+    return replace(listing, objections=(*objections, *listing.objections))
+
+
 def _list_tree(tree: Tree, columns: Columns) -> Listing:
     """Read class folders if there are any, and otherwise the tables that name the images."""
     tables, errors = _tables(tree, columns)
@@ -71,10 +99,11 @@ def _list_tree(tree: Tree, columns: Columns) -> Listing:
     else:
         if not (tables or errors):
             return folders
-        labelled = any(named_label_column(rows, columns) for rows in tables)
-        if len(folders.classes) > 1 and not _are_storage(folders, tables):
+        labelled = any(named_columns(rows.candidates, columns) for rows in tables)
+        are_classes = len(folders.classes) > 1 and not _are_storage(folders, tables)
+        if are_classes and (columns.reads_classes or not any(rows.free for rows in tables)):
             listing = _with_tables(folders, tables, columns)
-            if not (labelled and listing.objections and columns.label != Columns().label):
+            if not (labelled and listing.objections and columns.names_labels):
                 return listing
     for file, error in errors.items():
         if not tables or split_of(file.stem) is not None:
@@ -134,7 +163,7 @@ def _with_tables(folders: Listing, tables: list[Rows], columns: Columns) -> List
             members[here], group_column = np.array(rows.groups, object)[known], rows.group_column
         if rows.splits:
             splits[here] = np.array(rows.splits)[known]
-        if column := named_label_column(rows, columns):
+        for column in named_columns(rows.candidates, columns):
             cells = np.array(rows.table.columns[column], object)[known]
             pairs = {pair for pair in zip(cells, folders.labels[here], strict=True) if pair[0]}
             if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):

@@ -4,7 +4,7 @@ import os
 from functools import cache, cached_property
 from pathlib import Path
 
-from raynas.data.naming import is_container, plain, spelling, split_of
+from raynas.data.naming import is_container, names_masks, plain, spelling, split_of
 from raynas.data.tree import Tree, is_image, scan
 
 
@@ -25,11 +25,12 @@ class Finder:
                 found /= self._listing(found).get(spelling(part), part)
         return os.path.relpath(found, self.root) if os.path.isfile(found) else None
 
-    def search(self, folder: Path, cell: str, split: int) -> list[str]:
+    def search(self, folder: Path, cell: str, split: int, is_mask: bool = False) -> list[str]:
         """Return the images that a cell may mean, if it lacks their folder or their suffix.
 
         Of several, those beside the table are preferred, then those in a folder named for the
-        row's split, then those in a folder with a name such as `images`.
+        row's split, then those in a folder with a name such as `images`. For a mask, a
+        folder such as `masks` comes before all of these.
         """
         *folders, last = spelling(cell).replace("\\", "/").split("/")
         folders = [name for name in folders if name not in ("", ".", "..")]
@@ -41,6 +42,7 @@ class Finder:
             if all(a == b for a, b in pairs) and (stem == last or file == last):
                 parent = os.path.dirname(name)
                 rank = (
+                    is_mask and any(map(names_masks, above)),
                     f"{self.root}/{name}".startswith(f"{folder}/"),
                     self._split_of(parent) == split,
                     os.path.splitext(file)[0] == stem,

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 Item = Any  # a file's path or bytes, a Pillow image, or uint8 [height, width, channels]
+Kind = Literal["classes", "numbers", "tags", "masks"]  # of targets
 
 
 class Reader(Protocol):
@@ -31,23 +32,48 @@ class Groups(NamedTuple):
 
     numbers: np.ndarray  # for each image, or -1 if it is in no group
     column: str | None = None  # that names them, unless they are folders
+    folders: str = "the classes' subfolders"
 
     @property
     def origin(self) -> str:
-        return f"the column {self.column!r}" if self.column else "the classes' subfolders"
+        return f"the column {self.column!r}" if self.column else self.folders
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A source's images with their targets, before any image is decoded."""
+
     reader: Reader
-    labels: np.ndarray  # indices of classes
-    classes: list[str]
+    labels: np.ndarray  # as in `Images`
+    classes: list[str]  # the names of the classes, outputs or tags
     splits: np.ndarray | None = None  # where the source comes split
     ignored: int = 0  # files that are not images
     sized: bool = False  # whether the images are arrays, whose size the user has chosen
     groups: Groups | None = None
     left_out: dict[str, int] = field(default_factory=dict)  # how many, by what they are
     objections: tuple[str, ...] = ()  # reasons not to start a new run; a stored one still reopens
+    kind: Kind = "classes"
+    masks: Reader | None = None
+    label_column: str | None = None  # whose cells were taken for classes, though they may be none
+
+    @property
+    def class_indices(self) -> np.ndarray:
+        """Return each image's class. Images with other targets all count as of one class."""
+        return self.labels if self.kind == "classes" else np.zeros(len(self.labels), int)
+
+    def target_text(self, row: int) -> str:
+        """Return an image's class, numbers or tags as a message shows them."""
+        target = self.labels[row]
+        if self.kind == "numbers":
+            return ", ".join(f"{number:g}" for number in target)
+        if self.kind == "tags":
+            return ", ".join(self.classes[tag] for tag in np.flatnonzero(target)) or "no tag"
+        return self.classes[target]
+
+
+def list_masked(images: Reader, masks: Reader, count: int) -> Listing:
+    """Return a listing of images with masks. Its classes are known once the masks are read."""
+    return Listing(images, np.zeros(count, np.int64), [], kind="masks", masks=masks)
 
 
 def numbered(values: Any, names: Sequence[str] | None = None) -> tuple[np.ndarray, list[str]]:

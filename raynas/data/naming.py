@@ -26,6 +26,11 @@ _UNLABELLED = {
     *("pred", "predict", "prediction", "predictions", "inference", "submission"),
     *("unlabeled", "unlabelled", "unknown", "unsupervised"),
 }
+MASK_WORDS = {
+    *("mask", "masks", "label", "labels", "annotation", "annotations", "ann", "gt", "groundtruth"),
+    *("seg", "segmentation", "segmentations", "trimap", "trimaps"),
+}
+_BESIDE_MASK_WORDS = {"file", "filename", "name", "path", "dir", "class", "map", "maps", "binary"}
 _JOINED = re.compile(f"({'|'.join(_SPLITS)})({'|'.join(_CONTAINERS)})")
 
 
@@ -65,6 +70,12 @@ def subject(name: str) -> frozenset[str]:
 def is_container(name: str) -> bool:
     """Tell whether a name, such as `images` or `train_set`, is only about storage."""
     return bool(words(name)) and not subject(name)
+
+
+def names_masks(name: str) -> bool:
+    """Tell whether a name says only that it holds masks, as `train_masks` and `mask_path` do."""
+    about = subject(re.sub(r"(?i)ground[\W_]?truth", "gt", name)) - _BESIDE_MASK_WORDS
+    return bool(about) and about <= MASK_WORDS
 
 
 def are_batches(names: Iterable[str]) -> bool:

@@ -1,11 +1,13 @@
 """Public data sets, by name."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from raynas.data.columns import Columns
 from raynas.data.listing import Listing
 from raynas.data.objects import list_arrays
 from raynas.data.splits import TEST, TRAIN
@@ -19,7 +21,8 @@ def list_digits() -> Listing:
     from sklearn.datasets import load_digits  # slow to import
 
     digits = load_digits()
-    return list_arrays(np.rint(digits.images * (255 / 16)).astype(np.uint8), digits.target)
+    pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)
+    return list_arrays(pixels, digits.target, Columns())
 
 
 def list_torchvision(name: str, root: Path) -> Listing:
@@ -43,9 +46,10 @@ def list_torchvision(name: str, root: Path) -> Listing:
         raise RaynasError(
             f"{name} is not in data.root={root}, and cannot be downloaded: {reason}"
         ) from None
-    return list_arrays(
+    listing = list_arrays(
         np.concatenate([train.data, test.data]),
         np.concatenate([train.targets, test.targets]),
+        Columns(),
         train.classes,
-        np.repeat([TRAIN, TEST], [len(train), len(test)]),
     )
+    return replace(listing, splits=np.repeat([TRAIN, TEST], [len(train), len(test)]))

@@ -16,7 +16,7 @@ from raynas.data.columns import (
     split_column,
 )
 from raynas.data.finding import Finder
-from raynas.data.naming import spelling, split_of, splits_of, subject
+from raynas.data.naming import names_masks, spelling, split_of, splits_of, subject
 from raynas.data.splits import TRAIN
 from raynas.data.tables import Table, read_table
 from raynas.data.tree import is_image
@@ -33,6 +33,11 @@ class Rows:
     group_column: str | None
     free: list[str]  # the other columns, among which the targets are
     faults: list[str]  # of the rows whose file or split is not clear
+
+    @property
+    def candidates(self) -> dict[str, list[str]]:
+        """Return the columns that may hold the targets."""
+        return {name: self.table.columns[name] for name in self.free}
 
     @property
     def groups(self) -> list[str]:
@@ -65,6 +70,18 @@ def read_rows(file: Path, finder: Finder, columns: Columns, split: int | None = 
     return Rows(table, files, splits if named or split is not None else None, group, free, faults)
 
 
+def find_mask(rows: Rows, row: int, cell: str, finder: Finder) -> str:
+    """Return the mask file that a row's cell names."""
+    split = rows.splits[row] if rows.splits else TRAIN
+    folder, image = rows.table.file.parent, rows.files[row]
+    found = [file for file in [finder.at(folder, cell)] if file and file != image]
+    if cell and not found:
+        found = [file for file in finder.search(folder, cell, split, True) if file != image]
+    if len(found) != 1:
+        raise RaynasError(f"the mask on {rows.table.place(row)} {_fault(cell, found, finder.root)}")
+    return found[0]
+
+
 def splits_by_folder(files: Sequence[str], targets: Sequence[str]) -> list[int] | None:
     """Return the splits of files that lie in folders such as `train` and `test`.
 
@@ -88,7 +105,7 @@ def splits_by_folder(files: Sequence[str], targets: Sequence[str]) -> list[int] 
 
 
 def _rate(columns: Columns, names: Sequence[str]) -> int:
-    kinds = ([columns.image, *FILE_NAMES], [columns.label, *LABEL_NAMES])
+    kinds = ([columns.image, *FILE_NAMES], [*columns.labels_among(names), *LABEL_NAMES])
     return sum(bool(among(names, kind)) for kind in kinds)
 
 
@@ -101,6 +118,7 @@ def _file_column(table: Table, finder: Finder, columns: Columns) -> str:
     cells = {name: column[::step] for name, column in table.columns.items()}
     usual = among(header, FILE_NAMES)
     whole = [name for name in (*usual, *header) if any(map(is_image, cells[name]))]
+    whole.sort(key=names_masks)
     first = [] if among(header[:1], [columns.label, *LABEL_NAMES]) else header[:1]
     for name in dict.fromkeys([*whole, *usual, *first]):
         if any(_matches(finder, table.file.parent, cell, TRAIN) for cell in cells[name]):

@@ -18,6 +18,7 @@ from raynas.data.splits import (
     straying,
     without_duplicates,
 )
+from raynas.data.strata import strata
 from raynas.data.survey import Survey
 from raynas.errors import RaynasError
 from raynas.seeds import stream
@@ -34,7 +35,7 @@ class Separation(NamedTuple):
 
 def given_splits(listing: Listing, settings: DataSettings) -> np.ndarray:
     """Return the source's own splits, in which every class must have training images."""
-    labels = listing.labels
+    labels = listing.class_indices
     given = np.full(len(labels), TRAIN) if listing.splits is None else listing.splits
     if settings.val_is_test:
         if TEST in given or VALIDATION not in given:
@@ -43,7 +44,7 @@ def given_splits(listing: Listing, settings: DataSettings) -> np.ndarray:
     if len(untrained := np.setdiff1d(labels, labels[given == TRAIN])):
         example = listing.reader.name(int(np.argmax(labels == untrained[0])))
         raise RaynasError(
-            f"class '{listing.classes[untrained[0]]}' has held-out images but none in train; add "
+            f"{_named(listing, untrained[0])} has held-out images but none in train; add "
             f"some, or remove those such as {example}"
         )
     return given
@@ -52,10 +53,16 @@ def given_splits(listing: Listing, settings: DataSettings) -> np.ndarray:
 def separate(
     listing: Listing, given: np.ndarray, survey: Survey, settings: DataSettings, seed: int
 ) -> Separation:
-    """A database is split by its sessions, so neither groups nor copies are sought in it."""
-    labels, none = listing.labels, np.full(len(given), -1)
-    splits, left_out, notes = without_duplicates(survey.digests, given), {}, []
-    conflicts = conflicting(survey.digests, labels)
+    """Return each image's split, with what was left out and notes for the user.
+
+    A database is split by its sessions, so neither groups nor copies are sought in it.
+    """
+    labels = listing.class_indices
+    none = np.full(len(given), -1)
+    splits = without_duplicates(survey.digests, given)
+    left_out: dict[str, int] = {}
+    notes = []
+    conflicts = conflicting(survey.digests, _distinct_targets(listing))
     left_out["duplicates"] = int((np.delete(splits, conflicts) == DUPLICATE).sum())
 
     def leave_out(rows: np.ndarray, what: str, way_out: str) -> None:
@@ -65,30 +72,34 @@ def separate(
         for label in np.setdiff1d(trained, labels[splits == TRAIN])[:1]:
             example = listing.reader.name(int(rows[labels[rows] == label][0]))
             raise RaynasError(
-                f"class '{listing.classes[label]}' has nothing to train on but {what}, such as "
+                f"{_named(listing, label)} has nothing to train on but {what}, such as "
                 f"{example}; {way_out}"
             )
 
     if len(conflicts):
         examples = _examples(listing, survey.digests, conflicts)
         lost = set(labels[conflicts]) - set(np.delete(labels, conflicts))
+        if listing.kind == "classes":
+            cause, way_out = "are in two classes", "keep each image in one class"
+        else:
+            cause, way_out = f"have different {listing.kind}", "keep one row for each image"
         if lost or len(conflicts) > settings.conflicts * len(labels):
+            otherwise = "" if lost else ", or leave them all out with data.conflicts=1"
             raise RaynasError(
-                f"{len(conflicts):,} images have conflicting labels, since the same pixels are in "
-                f"two classes: {examples}; keep each image in one class"
-                + ", or leave them all out with data.conflicts=1"
-                * (not lost)
+                f"{len(conflicts):,} images have conflicting labels, since the same pixels "
+                f"{cause}: {examples}; {way_out}{otherwise}"
             )
-        leave_out(conflicts, "images with conflicting labels", "keep each image in one class")
+        leave_out(conflicts, "images with conflicting labels", way_out)
         notes.append(f"Conflicting labels: {examples}")
     for label in np.setdiff1d(labels, labels[splits == TRAIN])[:1]:
         raise RaynasError(
-            f"every training image of class '{listing.classes[label]}' is also held out; remove "
+            f"every training image of {_named(listing, label)} is also held out; remove "
             "the copies from one side"
         )
 
     by_groups = listing.groups if settings.groups and not settings.layout else None
-    groups, copies = by_groups.numbers if by_groups else none, none
+    groups = by_groups.numbers if by_groups else none
+    copies = none
     if settings.copies and not settings.layout:
         copies = find_copies(survey.thumbnails, np.flatnonzero(splits != DUPLICATE), labels)
         notes += _check_copies_agree(listing, copies, settings)
@@ -105,12 +116,12 @@ def separate(
     shares = {VALIDATION: settings.validation, TEST: settings.test}
     fractions = {split: share for split, share in shares.items() if split not in given}
     least = MATES if settings.layout else 0
-    splits = assign_splits(splits, labels, sets, fractions, stream(seed, "splits"), least)
+    splits = assign_splits(splits, strata(listing), sets, fractions, stream(seed, "splits"), least)
     leave_out(straying(copies, splits), *of_copies)
 
     kept = []
     if by_groups and (count := _count(groups, splits)):
-        _check_enough(splits, labels, fractions, f"{count:,} groups from {by_groups.origin}")
+        _check_enough(splits, listing, fractions, f"{count:,} groups from {by_groups.origin}")
         kept.append(f"{count:,} groups from {by_groups.origin}")
     if count := _count(copies, splits):
         kept.append(f"{count:,} sets of resized or re-encoded copies")
@@ -119,13 +130,26 @@ def separate(
     return Separation(splits, left_out, notes)
 
 
+def _named(listing: Listing, label: int) -> str:
+    return f"class '{listing.classes[label]}'" if listing.kind == "classes" else "the data"
+
+
+def _distinct_targets(listing: Listing) -> np.ndarray:
+    """Return a number for each image, which images with the same target share."""
+    if listing.labels.ndim == 1:
+        return listing.labels
+    return np.unique(listing.labels, axis=0, return_inverse=True)[1].ravel()
+
+
 def _check_copies_agree(listing: Listing, copies: np.ndarray, settings: DataSettings) -> list[str]:
     """Name the copies that have two labels, and refuse a class that is mostly such copies.
 
     They are not left out, since a small difference, such as a defect, may be what the label marks.
     """
-    labels, rows = listing.labels, np.flatnonzero(copies >= 0)
-    if not len(rows := rows[conflicting(copies[rows], labels[rows])]):
+    labels = listing.class_indices
+    rows = np.flatnonzero(copies >= 0)
+    rows = rows[conflicting(copies[rows], labels[rows])]
+    if not len(rows):
         return []
     examples = _examples(listing, copies, rows)
     shares = np.bincount(labels[rows], minlength=len(listing.classes)) / np.bincount(labels)
@@ -144,12 +168,14 @@ def _examples(listing: Listing, digests: np.ndarray, conflicts: np.ndarray) -> s
     )
     texts = []
     for rows in alike[:_NAMED]:
-        labels, first = np.unique(listing.labels[rows], return_index=True)
-        pairs = zip(rows[first][:2].tolist(), labels, strict=False)
+        first = np.unique(listing.labels[rows], axis=0, return_index=True)[1]
+        pair = rows[first][:2].tolist()
         texts.append(
-            " and ".join(f"{listing.reader.name(r)} ({listing.classes[c]})" for r, c in pairs)
+            " and ".join(f"{listing.reader.name(row)} ({listing.target_text(row)})" for row in pair)
         )
-    return ", ".join(texts) + f", and {len(alike) - _NAMED:,} more" * (len(alike) > _NAMED)
+    if len(alike) > _NAMED:
+        texts.append(f"and {len(alike) - _NAMED:,} more")
+    return ", ".join(texts)
 
 
 def _count(sets: np.ndarray, splits: np.ndarray) -> int:
@@ -159,12 +185,15 @@ def _count(sets: np.ndarray, splits: np.ndarray) -> int:
 
 
 def _check_enough(
-    splits: np.ndarray, labels: np.ndarray, fractions: dict[int, float], groups: str
+    splits: np.ndarray, listing: Listing, fractions: dict[int, float], groups: str
 ) -> None:
+    """Refuse groups that leave a held-out split with nothing to tell apart."""
+    targets = np.arange(len(splits)) if listing.masks else _distinct_targets(listing)
+    wanted = {"classes": "classes", "masks": "images"}.get(listing.kind, "different targets")
     for split, fraction in fractions.items():
-        if fraction and len(np.unique(labels[splits == split])) < 2:
+        if fraction and len(np.unique(targets[splits == split])) < 2:
             raise RaynasError(
-                f"the {groups} are too few to give the {SPLIT_NAMES[split]} split two classes, as "
+                f"the {groups} are too few to give the {SPLIT_NAMES[split]} split two {wanted}, as "
                 "each group stays in one split; add groups, or set data.groups=false if a "
                 "group's images are independent of each other"
             )
@@ -174,4 +203,4 @@ def _grouping(kept: list[str], settings: DataSettings) -> str:
     text = f"kept together in one split: {'; '.join(kept)}"
     text = text if kept else "none, so images are split one by one"
     off = [f"data.{name}=false" for name in ("groups", "copies") if not getattr(settings, name)]
-    return f"Groups: {text}" + f" ({', '.join(off)})" * bool(off)
+    return f"Groups: {text} ({', '.join(off)})" if off else f"Groups: {text}"

@@ -6,6 +6,8 @@ import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,13 +15,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raynas.data.cells import Cells, class_cells
 from raynas.data.columns import Columns, grouped, named_splits, require, split_column
-from raynas.data.listing import Listing, Reader, as_label, numbered
+from raynas.data.listing import Listing, Reader, list_masked, numbered
 from raynas.data.naming import splits_of
 from raynas.data.splits import TEST, TRAIN
+from raynas.data.targets import (
+    Candidates,
+    column_objections,
+    flag_columns,
+    list_values,
+    mask_columns,
+    target_columns,
+)
 from raynas.errors import RaynasError
 
 _ROWS = 64  # read at a time
+_SAMPLE = 1024  # rows by which the columns of targets are chosen
 _UNLABELLED = -1  # Hugging Face's label for a test set whose labels are not public
 
 
@@ -107,7 +119,8 @@ class Shards(Reader):
 class _Shard(NamedTuple):
     name: str
     split: int | None  # as its name says
-    labels: list[int | str | None]
+    cells: Cells  # of the targets; a mask stands there as empty bytes
+    labels: list[int | str | None]  # the cells as classes
     class_names: list[str]  # from Hugging Face's metadata
     group_column: str | None
     groups: list[Any]
@@ -115,16 +128,19 @@ class _Shard(NamedTuple):
 
 
 def list_shards(
-    root: Path, names: Sequence[str], columns: Columns, cache: str, literal: bool, skip: bool
+    root: Path, names: Sequence[str], columns: Columns, cache: str, literal: bool
 ) -> Listing:
-    """A shard belongs to the split that its name or folder says, as `train-00001-of-00294` does.
+    """Return the images in Parquet files.
 
-    `skip` says that rows without a label will be left out, and so are no error.
+    A shard belongs to the split that its name or folder says, as `train-00001-of-00294` does.
     """
     splits = splits_of(names, literal)
     if len(set(splits)) == 1:  # as when a single file is named for a held-out split
         splits = [None] * len(names)
-    found = [_read(root, *entry, columns) for entry in zip(names, splits, strict=True)]
+    main = root / next((n for n, split in zip(names, splits, strict=True) if not split), names[0])
+    candidates = _candidates(main, columns)
+    targets = _target_columns(candidates, columns, main)
+    found = [_read(root, *entry, targets, columns) for entry in zip(names, splits, strict=True)]
     if not (shards := _labelled(found, literal)):
         raise RaynasError(f"{root / names[0]} has no rows")
     if any(shard.class_names != shards[0].class_names for shard in shards):
@@ -135,10 +151,7 @@ def list_shards(
         for shard in shards
         if shard.split is None and TRAIN in splits and not literal
     ]
-    values = np.concatenate([_values(root, shard, columns.label, skip) for shard in shards])
-    class_names = shards[0].class_names
-    if skip and class_names and values.dtype.kind == "i":
-        values, class_names = values + 1, [str(_UNLABELLED), *class_names]
+    objections += column_objections(candidates, targets, columns, main)
     counts = [len(shard.labels) for shard in shards]
     given = [
         [shard.split or TRAIN] * count
@@ -147,14 +160,31 @@ def list_shards(
         for shard, count in zip(shards, counts, strict=True)
     ]
     group_column = next((shard.group_column for shard in shards if shard.group_column), None)
-    return Listing(
-        Shards(root, [shard.name for shard in shards], counts, columns.image, cache),
-        *numbered(values, class_names),
-        np.concatenate(given),
+    return replace(
+        _listing(root, shards, columns, cache),
+        splits=np.concatenate(given),
         groups=grouped([value for shard in shards for value in shard.groups], group_column),
         left_out={"images in unlabelled shards": sum(len(s.labels) for s in found) - sum(counts)},
         objections=tuple(objections),
     )
+
+
+def _listing(root: Path, shards: list[_Shard], columns: Columns, cache: str) -> Listing:
+    names, counts = [shard.name for shard in shards], [len(shard.labels) for shard in shards]
+    reader = Shards(root, names, counts, columns.image, cache)
+    targets, class_names = list(shards[0].cells.columns), shards[0].class_names
+    if columns.targets == "masks":
+        return list_masked(reader, Shards(root, names, counts, targets[0], cache), sum(counts))
+    if not columns.reads_classes:
+        joined = {n: [cell for shard in shards for cell in shard.cells.columns[n]] for n in targets}
+        return list_values(reader, Cells(joined, reader.name), columns, class_names)
+    skip = columns.skip_unlabelled
+    values = np.concatenate([_values(root, shard, targets[0], skip) for shard in shards])
+    are_named = bool(class_names) and values.dtype.kind == "i"
+    if skip and are_named:
+        values, class_names = values + 1, [str(_UNLABELLED), *class_names]
+    label_column = None if are_named else targets[0]
+    return Listing(reader, *numbered(values, class_names), label_column=label_column)
 
 
 def _labelled(shards: list[_Shard], literal: bool) -> list[_Shard]:
@@ -184,29 +214,65 @@ def _values(root: Path, shard: _Shard, column: str, skip: bool) -> np.ndarray:
     return np.array([blank if label is None else label for label in shard.labels])
 
 
-def _read(root: Path, name: str, split: int | None, columns: Columns) -> _Shard:
-    file = root / name
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
     try:
-        parquet = pq.ParquetFile(file)
-        header = parquet.schema_arrow.names
-        require(columns.image, header, "image_column", file)
-        if split and columns.label not in header:
-            return _Shard(name, split, [None] * parquet.metadata.num_rows, [], None, [], None)
-        require(columns.label, header, "label_column", file)
-        group, part = columns.group_among(header, file), split_column(header, columns.label)
-        cells = parquet.read(list({columns.label, group, part} - {None})).to_pydict()
+        yield pq.ParquetFile(file)
     except (pa.ArrowException, OSError) as error:
         raise RaynasError(f"data={file} is neither a folder nor Parquet: {error}") from None
-    values = cells[columns.label]
-    labels = list(map(as_label, values))
-    for row, (label, value) in enumerate(zip(labels, values, strict=True)):
-        if label is None and value is not None and value == value:  # NaN is a missing label
-            raise RaynasError(
-                f"row {row} of {file}: {columns.label!r} is {value}, not an integer or a string"
-            )
-    about = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    feature = about.get("info", {}).get("features", {}).get(columns.label, {})
-    groups = cells.get(group, [None] * len(labels))
-    splits = named_splits(cells[part]) if part else None
+
+
+def _holds_files(field: pa.Field) -> bool:
+    """Tell whether a column holds encoded files, as bytes or as Hugging Face's `{bytes, path}`."""
+    if pa.types.is_struct(field.type):
+        return field.type.get_field_index("bytes") >= 0
+    return pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type)
+
+
+def _candidates(file: Path, columns: Columns) -> Candidates:
+    """Return the first cells of the columns that may hold the targets. No image is read."""
+    with _opened(file) as parquet:
+        header = parquet.schema_arrow.names
+        require(columns.image, header, "image_column", file)
+        taken = {columns.image, split_column(header, columns.label)}
+        if columns.group != columns.label:
+            taken.add(columns.group_among(header, file))
+        fields = [field for field in parquet.schema_arrow if field.name not in taken]
+        light = [field.name for field in fields if not _holds_files(field)]
+        batch = next(parquet.iter_batches(_SAMPLE, columns=light), None)
+        cells = batch.to_pydict() if batch else {name: [] for name in light}
+    return {field.name: cells.get(field.name, [b""]) for field in fields}
+
+
+def _target_columns(candidates: Candidates, columns: Columns, file: Path) -> list[str]:
+    """Return the columns of targets. A column of classes must have the name in the settings."""
+    has_others = mask_columns(candidates) or len(flag_columns(candidates)) > 1
+    if columns.reads_classes and not has_others and "," not in columns.label:
+        return [require(columns.label, list(candidates), "label_column", file)]
+    return target_columns(candidates, columns, file)
+
+
+def _read(root: Path, name: str, split: int | None, targets: list[str], columns: Columns) -> _Shard:
+    file = root / name
+    with _opened(file) as parquet:
+        schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+        header = schema.names
+        require(columns.image, header, "image_column", file)
+        if split and targets[0] not in header:
+            return _Shard(name, split, Cells({}, str), [None] * count, [], None, [], None)
+        for target in targets:
+            require(target, header, "label_column", file)
+        light = [target for target in targets if not _holds_files(schema.field(target))]
+        if light and columns.targets == "masks":
+            raise RaynasError(f"the column {light[0]!r} of {file} does not hold image files' bytes")
+        group, part = columns.group_among(header, file), split_column(header, columns.label)
+        read = parquet.read(list({*light, group, part} - {None})).to_pydict()
+    cells = Cells({target: read.get(target, [b""] * count) for target in targets}, str)
+    labels = class_cells(cells)
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    feature = about.get("info", {}).get("features", {}).get(targets[0], {})
+    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    groups = read.get(group, [None] * count)
+    splits = named_splits(read[part]) if part else None
     known = None if splits is None or None in splits else cast(list[int], splits)
-    return _Shard(name, split, labels, feature.get("names", []), group, groups, known)
+    return _Shard(name, split, cells, labels, feature.get("names", []), group, groups, known)

@@ -1,19 +1,24 @@
 """The `data` settings, and the kind of source that they name."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from raynas.data.ambiguity import about_classes
+from raynas.data.cells import Cells
 from raynas.data.columns import Columns
 from raynas.data.discovery import list_path
-from raynas.data.labels import with_plain_classes
-from raynas.data.listing import Listing
+from raynas.data.labels import with_plain_labels
+from raynas.data.listing import Kind, Listing
 from raynas.data.manifests import is_manifest
+from raynas.data.masks import checked_values
 from raynas.data.objects import list_arrays, list_torch
 from raynas.data.public import DIGITS, TORCHVISION, list_digits, list_torchvision
 from raynas.data.sessions import HALVES, MANIFEST, checked_layout, in_halves, list_database
+from raynas.data.targets import list_values
 from raynas.errors import RaynasError
 from raynas.schema import Section
 
@@ -29,6 +34,8 @@ Level = Annotated[int, Field(ge=0, lt=2**16)]
 class DataSettings(Section):
     source: str = Field(min_length=1)
     """Class folders, a CSV file, Parquet, `digits`, `cifar10`, `cifar100` or `fashion-mnist`."""
+    targets: Kind | None = None
+    """`classes`, `numbers`, `tags` or `masks`, as the task says. Default: unmistakable classes."""
     layout: str | None = None
     """Of a palm database: `tongji`, `polyu2`, `polyu-ms`, `polyu-3d`, `halves` or a pattern."""
     size: tuple[Side, Side] | None = None
@@ -50,7 +57,11 @@ class DataSettings(Section):
     image_column: str = "image"
     """The column of a table's file names, or of Parquet's encoded image files."""
     label_column: str = "label"
-    """The column of integer or string labels."""
+    """The column of labels or masks. Numbers and tags may be in several, joined by commas."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of a table's numbers, `point` or `comma`. Default: the one that fits."""
+    mask_values: tuple[str, ...] | None = None
+    """Each class's value, range or colour in the masks, as in `0,1-255`. Default: those found."""
     group_column: str | None = None
     """The column whose equal values stay in one split. Default: one such as `patient_id`."""
     groups: bool = True
@@ -109,6 +120,25 @@ class DataSettings(Section):
             raise ValueError("give the lower value first, as in 0,4095")
         return levels
 
+    @field_validator("label_column", mode="before")
+    @classmethod
+    def _joined(cls, names: Any) -> Any:
+        return ",".join(map(str, names)) if isinstance(names, list | tuple) else names
+
+    @field_validator("mask_values", mode="before")
+    @classmethod
+    def _mask_classes(cls, values: Any) -> Any:
+        values = values.split(",") if isinstance(values, str) else values
+        if not isinstance(values, list | tuple):
+            return values
+        return checked_values(tuple(str(value).strip() for value in values))
+
+    @model_validator(mode="after")
+    def _identities_are_classes(self) -> Self:
+        if self.layout and self.targets not in (None, "classes"):
+            raise ValueError(f"a database with a layout has identities, and no {self.targets}")
+        return self
+
     @model_validator(mode="after")
     def _leave_training_images(self) -> Self:
         if self.validation + self.test >= 1:
@@ -129,22 +159,45 @@ def preprocessing(settings: DataSettings, channels: int) -> dict[str, Any]:
 
 
 def list_images(settings: DataSettings, passed: Any = None) -> Listing:
-    """`passed` is the program's arrays or data set, if the source is that."""
+    """Return a source's images and targets. `passed` is the program's arrays or data set."""
     if settings.layout and settings.layout != HALVES:
         return list_database(Path(settings.source), settings.layout)
-    listing = _list_classes(settings, passed)
-    listing = with_plain_classes(listing, settings.unlabelled, settings.spellings)
+    columns = Columns(
+        settings.image_column,
+        settings.label_column,
+        settings.group_column,
+        targets="classes" if settings.layout else settings.targets,
+        decimal=settings.decimal,
+        skip_unlabelled=settings.unlabelled == "skip",
+        from_python=settings.source == PASSED,
+    )
+    listing = _list_source(settings, columns, passed)
+    if listing.kind == "classes" and not columns.reads_classes:
+        listing = _from_class_names(listing, columns, settings.source)
+    if not columns.targets and listing.label_column:
+        objection = about_classes(listing, columns)
+        if objection:
+            listing = replace(listing, objections=(*listing.objections, objection))
+    listing = with_plain_labels(listing, settings.unlabelled, settings.spellings)
     return in_halves(listing) if settings.layout else listing
 
 
-def _list_classes(settings: DataSettings, passed: Any) -> Listing:
+def _from_class_names(listing: Listing, columns: Columns, source: str) -> Listing:
+    """Return the listing with its classes' names, such as folders' names, as numbers or tags."""
+    if columns.targets == "masks":
+        raise RaynasError(f"{source} has classes and no masks; give --task classification")
+    names = [listing.classes[label] for label in listing.labels]
+    read = list_values(listing.reader, Cells({"label": names}, listing.reader.name), columns)
+    return replace(listing, labels=read.labels, classes=read.classes, kind=read.kind)
+
+
+def _list_source(settings: DataSettings, columns: Columns, passed: Any) -> Listing:
     source = settings.source
-    columns = Columns(settings.image_column, settings.label_column, settings.group_column)
     if source == PASSED:
         if passed is None:
             raise RaynasError("the run's images were passed from Python; pass them again, as data=")
         if isinstance(passed, tuple | list) and len(passed) == 2:
-            return list_arrays(*passed)
+            return list_arrays(passed[0], passed[1], columns)
         if not hasattr(passed, "__getitem__"):
             raise RaynasError(f"data is {type(passed).__name__}, not (images, labels) or a Dataset")
         return list_torch(passed, columns)
@@ -155,8 +208,7 @@ def _list_classes(settings: DataSettings, passed: Any) -> Listing:
     if not (path := Path(source)).exists():
         raise RaynasError(f"data={source} does not exist; give {KINDS}")
     try:
-        skip = settings.unlabelled == "skip"
-        return list_path(path, columns, settings.root, settings.literal, skip)
+        return list_path(path, columns, settings.root, settings.literal)
     except OSError as error:
         raise RaynasError(f"cannot read {error.filename}: {error.strerror}") from None
 

@@ -22,6 +22,7 @@ class Table:
     file: Path
     columns: dict[str, list[str]]
     lines: list[int]  # the line on which each row ends
+    separator: str
 
     def place(self, row: int) -> str:
         return f"line {self.lines[row]} of {self.file}"
@@ -70,7 +71,7 @@ def read_table(file: Path, rate: Rating) -> Table:
     lowered = [name.lower() for name in header]
     # A repeated name gets a prime, so that choosing between the two columns is left to the caller.
     header = [name and name + "'" * header[:at].count(name) for at, name in enumerate(header)]
-    table = Table(file, {name: [] for name in header if name}, [])
+    table = Table(file, {name: [] for name in header if name}, [], separator)
     with _opened(file) as stream:
         reader = _reader(islice(stream, end, None), separator)
         for cells in map(_stripped, reader):
