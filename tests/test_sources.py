@@ -87,7 +87,7 @@ def test_an_image_folder_data_set_keeps_its_class_names_and_must_not_be_random(t
         ((PIXELS / 127 - 1, LABELS), "not normalised"),
         ((PIXELS.astype(float), LABELS), "outside 0 to 1"),
         ((PIXELS.reshape(60, -1), LABELS), r"shape \(162,\)"),
-        ((PIXELS, np.eye(2)[LABELS]), "label 0 is"),
+        ((PIXELS, np.eye(2)[LABELS]), "look like lists"),
         (PIXELS, r"\(images, labels\)"),
         (None, "pass them again"),
     ],

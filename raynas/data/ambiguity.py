@@ -40,12 +40,15 @@ def about_classes(listing: Listing, columns: Columns) -> str | None:
         if not is_missing(name) and name != "-1"
     }
     if _are_measurements(known, listing.label_column or ""):
-        what, tasks = "measurements", ["regression"]
+        what = "measurements"
+        tasks = ["regression"]
     elif lists := [name for name in known if is_list(name)]:
         has_numbers = not re.search(r"[^\W\de]", lists[0])
-        what, tasks = "lists", ["multilabel", "regression"] if has_numbers else ["multilabel"]
+        what = "lists"
+        tasks = ["multilabel", "regression"] if has_numbers else ["multilabel"]
     elif _are_tags(list(known)):
-        what, tasks = "lists of tags", ["multilabel"]
+        what = "lists of tags"
+        tasks = ["multilabel"]
     else:
         return None
     return (
@@ -67,7 +70,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _are_measurements(counts: dict[str, int], column: str) -> bool:
-    matches = [match for name in counts if (match := _NUMBER.fullmatch(name))]
+    matches = [match for match in map(_NUMBER.fullmatch, counts) if match]
     # A few cells such as "unknown" or "90+" do not make a column of numbers one of classes.
     if len(matches) <= 0.8 * len(counts):
         return False

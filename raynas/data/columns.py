@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raynas.data.listing import Groups, Kind, as_label
+from raynas.data.listing import Groups, Kind, as_text
 from raynas.data.naming import plain, spelling, splits_of
 from raynas.errors import RaynasError, suggest
 
@@ -99,10 +99,10 @@ def named_splits(values: Sequence[Any]) -> list[int | None] | None:
 
 
 def grouped(values: Sequence[Any], column: str | None) -> Groups | None:
-    """Number the values of a group column. An image whose cell is empty is in no group."""
+    """Return the groups that a column names. An image whose cell is empty is in no group."""
     if column is None:
         return None
     numbers = {"": -1, "none": -1, "nan": -1, "na": -1, "n/a": -1}
-    texts = (str(value if (label := as_label(value)) is None else label) for value in values)
+    texts = map(as_text, values)
     found = [numbers.setdefault(spelling(plain(text.strip())), len(numbers)) for text in texts]
     return Groups(np.array(found, int), column)

@@ -12,23 +12,30 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-_SIDE, _COLOUR_SIDE = 8, 2
+_SIDE = 8
+_COLOUR_SIDE = 2
 _COARSE = _SIDE**2 + 2 * _COLOUR_SIDE**2  # bytes: brightness, then two colour differences
-_DETAIL_SIDE, _DETAIL = 32, 56  # the finer detail is projected onto so many random directions
+_DETAIL_SIDE = 32
+_DETAIL = 56  # the finer detail is projected onto so many random directions
 _UNIT = 32  # the value of detail at full strength
 THUMBNAIL = _COARSE + _DETAIL
 _YUV = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 
-# Distances are root mean squares, in grey levels.
-_FLOOR, _OF_CONTRAST = 1.0, 0.05  # copies are within this distance plus this share of the contrast
-_OF_CROWD = 0.2  # and within this share of the distance to the `_MOST`th nearest image
-_OF_DETAIL = 0.5  # and their detail differs by at most this share of its strength
+# Distances are root mean squares, in grey levels. Copies meet three limits.
+# Their distance is at most `_FLOOR` plus this share of their contrast.
+_FLOOR = 1.0
+_OF_CONTRAST = 0.05
+# It is also at most this share of the distance to the `_MOST`th nearest image.
+_OF_CROWD = 0.2
+# Their detail differs by at most this share of its strength.
+_OF_DETAIL = 0.5
 _MOST = 32  # copies of one image
-_LEAF, _TREES = 256, 5
+_LEAF = 256
+_TREES = 5
 
 
 def thumbnails(pixels: np.ndarray) -> np.ndarray:
-    """Reduce uint8 [images, height, width, 1 or 3] to uint8 [images, THUMBNAIL]."""
+    """Return uint8 [images, THUMBNAIL] for uint8 [images, height, width, 1 or 3]."""
     count, height, width, _ = pixels.shape
     planes = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
     planes = np.broadcast_to(planes, (count, 3, height, width))
@@ -47,12 +54,14 @@ def thumbnails(pixels: np.ndarray) -> np.ndarray:
 
 def find_copies(thumbs: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return a number for each image, which its copies among `rows` share, or -1 if it has none."""
-    rng, found = np.random.default_rng(0), np.empty((0, 3))
+    rng = np.random.default_rng(0)
+    found = np.empty((0, 3))
     for _ in range(_TREES if len(rows) > _LEAF else 1):
         found = np.vstack([found, *(_links(thumbs, leaf) for leaf in _leaves(thumbs, rows, rng))])
         pairs = found[:, 0] * len(thumbs) + found[:, 1]
         found = found[np.unique(pairs, return_index=True)[1]]
-    ends, slack = found[:, :2].astype(int), found[:, 2]
+    ends = found[:, :2].astype(int)
+    slack = found[:, 2]
     # A set that is most of its class is what the class looks like.
     largest = (np.bincount(labels)[labels] // 2).clip(4, _MOST)
     for limit in (0.5, 0.25, 0.125, -1, -1):
@@ -61,15 +70,17 @@ def find_copies(thumbs: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> np.
         sizes = np.bincount(sets)[sets]
         allowed = np.zeros(len(thumbs), int)
         np.maximum.at(allowed, sets, largest)
-        if not (chained := sizes > allowed[sets]).any():
+        chained = sizes > allowed[sets]
+        if not chained.any():
             break
         kept = ~chained[ends[:, 0]] | (slack <= limit)  # a chain keeps only its closer links
-        ends, slack = ends[kept], slack[kept]
+        ends = ends[kept]
+        slack = slack[kept]
     return np.where(sizes > 1, sets, -1)
 
 
 def _blurred(planes: np.ndarray, side: int, blur: int = 1) -> np.ndarray:
-    """Reduce the last two axes to `side`, and return a flat row for each image."""
+    """Return a flat row for each image, with its last two axes reduced to `side`."""
     down, across = (_weights(length, side, blur) for length in planes.shape[-2:])
     return (down @ planes @ across.T).reshape(len(planes), -1)
 
@@ -89,7 +100,7 @@ def _directions(side: int) -> np.ndarray:
 
 
 def _leaves(thumbs: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Halve the rows along random directions until few are left. Copies are seldom parted."""
+    """Yield small sets of rows, halved along random directions. Copies are seldom parted."""
     if len(rows) <= _LEAF:
         yield rows
         return
@@ -104,9 +115,8 @@ def _leaves(thumbs: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> I
 def _links(thumbs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return [links, 3]: two rows that are copies, and their distance as a share of its limit."""
     rows = np.sort(rows)
-    points = (
-        thumbs[rows, :_COARSE].astype(np.float32) - 128
-    )  # so all sums below are exact in float32
+    # Centring the values keeps all the sums below exact in float32.
+    points = thumbs[rows, :_COARSE].astype(np.float32) - 128
     norms = (points**2).sum(1)
     squares = norms[:, None] + norms - 2 * points @ points.T
     limits = (_FLOOR + _OF_CONTRAST * points[:, : _SIDE**2].std(1)) ** 2 * _COARSE
@@ -116,7 +126,8 @@ def _links(thumbs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     rank = min(_MOST, max(len(rows) // 2 - 1, 1))
     crowds = np.partition(squares[near], rank, axis=1)[:, rank]
     limits = np.minimum(limits[near], _OF_CROWD**2 * crowds)
-    squares, limits = squares[np.ix_(near, near)], np.minimum(limits[:, None], limits)
+    squares = squares[np.ix_(near, near)]
+    limits = np.minimum(limits[:, None], limits)
     one, other = np.nonzero(np.triu(squares < limits, 1))
     slack = np.sqrt(squares[one, other] / limits[one, other])
     one, other = rows[near[one]], rows[near[other]]

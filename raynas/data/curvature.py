@@ -21,14 +21,15 @@ _FLAT = 0.030, 0.015  # of H and K, in twice their standard deviation
 
 
 def curvatures(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the Gaussian curvature at each point, with a pixel as the unit of length."""
+    """Return the mean and the Gaussian curvature at each point, in units of a pixel."""
 
     def filtered(x: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:
         return scipy.ndimage.correlate1d(scipy.ndimage.correlate1d(x, down, 0), across, 1)
 
     # The slope goes on past the border, which would otherwise be a sharp edge.
     padded = np.pad(np.asarray(depth, float), _REACH, "reflect", reflect_type="odd")
-    smooth, inside = filtered(padded, _SMOOTH, _SMOOTH), (slice(_REACH, -_REACH),) * 2
+    smooth = filtered(padded, _SMOOTH, _SMOOTH)
+    inside = (slice(_REACH, -_REACH),) * 2
     x, y, xx, yy, xy = (
         filtered(smooth, _FITS[down], _FITS[across])[inside]
         for down, across in ((0, 1), (1, 0), (0, 2), (2, 0), (1, 1))
@@ -40,7 +41,10 @@ def curvatures(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def surface_types(mean: np.ndarray, gaussian: np.ndarray) -> np.ndarray:
-    """From 1 to 9: peak, ridge, saddle ridge; none, flat, minimal; pit, valley, saddle valley."""
+    """Return each point's type of surface, from 1 to 9.
+
+    The types are peak, ridge, saddle ridge, none, flat, minimal, pit, valley and saddle valley.
+    """
     h, k = (
         np.sign(c) * (abs(c) >= 2 * c.std() * flat)
         for c, flat in zip((mean, gaussian), _FLAT, strict=True)
@@ -61,7 +65,7 @@ def curvature_image(depth: np.ndarray, representation: str) -> np.ndarray:
 
 
 class DepthFiles(Files):
-    """Of 128x128 little-endian float32 values, with no header."""
+    """Files of 128x128 little-endian float32 values, with no header."""
 
     def __init__(self, root: Path, names: pa.Array, representation: str) -> None:
         super().__init__(root, names)
@@ -69,11 +73,14 @@ class DepthFiles(Files):
 
     def take(self, rows: np.ndarray) -> Iterator[np.ndarray]:  # type: ignore[override]
         for file in map(Path, super().take(rows)):
-            if (size := file.stat().st_size) != (whole := 4 * _SIDE**2):
+            size = file.stat().st_size
+            whole = 4 * _SIDE**2
+            if size != whole:
                 raise RaynasError(
                     f"the depth file {file} has {size:,} bytes, not {whole:,}; it is truncated, or "
                     f"not a {_SIDE}x{_SIDE} region"
                 )
-            if not (abs(depth := np.fromfile(file, "<f4")) < 1e9).all():
+            depth = np.fromfile(file, "<f4")
+            if not (abs(depth) < 1e9).all():
                 raise RaynasError(f"the depth file {file} has values that are not depths")
             yield curvature_image(depth.reshape(_SIDE, _SIDE), self._representation)[..., None]

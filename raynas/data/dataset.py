@@ -69,7 +69,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Return a digest of the images, their targets and their splits."""
-        pixels, labels = self.images.pixels, self.images.labels
+        pixels = self.images.pixels
+        labels = self.images.labels
         digest = hashlib.sha256(
             pixels.data if isinstance(pixels, np.ndarray) else self.reader.signature()
         )
@@ -180,7 +181,8 @@ def _with_masks(
 ) -> Dataset:
     """Return the data set with each pixel's class as a last channel. Every mask is read."""
     masks = Masks(reader, settings.mask_values or find_mask_values(lazy, reader))
-    pixels, counts = dataset.images.pixels, np.zeros(IGNORED + 1, int)
+    pixels = dataset.images.pixels
+    counts = np.zeros(IGNORED + 1, int)
     if isinstance(pixels, Streamed):
         pixels = replace(pixels, masks=masks)
     else:
@@ -195,7 +197,7 @@ def _with_masks(
 
 @_plain_errors()
 def load_database(settings: DataSettings) -> Dataset:
-    """With all of its images, in memory: the first session as TRAIN, and the others as TEST."""
+    """Return a whole database in memory. Its first session is TRAIN, and the others TEST."""
     if not settings.layout and is_table(settings.source):
         settings = settings.model_copy(update={"layout": MANIFEST})
     listing = _listed(settings)

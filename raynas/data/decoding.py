@@ -40,7 +40,7 @@ def decode(
     part: Crop | float | None = None,
     levels: Range | None = FULL_RANGE,
 ) -> np.ndarray:
-    """[height, width, 1 or 3], upright, on white where it is transparent, and resized.
+    """Return uint8 [height, width, 1 or 3], upright, resized and laid on white.
 
     `part` is a crop, or the share of the shorter side to keep about the centre. `levels` are the
     values of a 16-bit image that become 0 and 255.
@@ -123,7 +123,7 @@ def _deep_values(image: Image.Image, item: Item) -> np.ndarray:
 
 
 def _low_bytes(item: str | bytes) -> np.ndarray:
-    """Pillow keeps the high byte of 16-bit colour, so the opposite byte order gives the low one."""
+    """Return the low bytes of 16-bit colour, which Pillow keeps if the byte order is swapped."""
     opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     with _open(item) as image:
         for index, tile in enumerate(image.tile):
@@ -161,10 +161,12 @@ def _box(
 ) -> tuple[float, float, float, float]:
     if isinstance(part, Crop):
         aspect *= part.aspect
-        height, across, down = math.sqrt(part.area * math.prod(whole) / aspect), *part[2:]
+        across, down = part.across, part.down
+        height = math.sqrt(part.area * math.prod(whole) / aspect)
         height = min(height, whole[1], whole[0] / aspect)
     else:
-        height, across, down = part * min(whole[1], whole[0] / aspect), 0.5, 0.5
+        across = down = 0.5
+        height = part * min(whole[1], whole[0] / aspect)
     width = min(height * aspect, whole[0])
     left, top = across * (whole[0] - width), down * (whole[1] - height)
     return left, top, min(left + width, whole[0]), min(top + height, whole[1])

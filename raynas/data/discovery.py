@@ -89,7 +89,7 @@ def _list_files(tree: Tree, columns: Columns, literal: bool) -> Listing:
 
 
 def _list_tree(tree: Tree, columns: Columns) -> Listing:
-    """Read class folders if there are any, and otherwise the tables that name the images."""
+    """Return the images in class folders if there are any, or else those that tables name."""
     tables, errors = _tables(tree, columns)
     try:
         folders = list_folder(tree, False)
@@ -130,7 +130,9 @@ def _tables(tree: Tree, columns: Columns) -> tuple[list[Rows], dict[Path, Raynas
         for name in _beside_images(tree)
         if is_table(name) and not any("submi" in word for word in words(os.path.basename(name)))
     ]
-    finder, tables, errors = Finder(tree.path, tree), [], {}
+    finder = Finder(tree.path, tree)
+    tables = []
+    errors = {}
     shared = os.path.commonpath([os.path.dirname(name) for name in names] or [""])
     splits = splits_of([name.removeprefix(shared) for name in names])
     for name, split in zip(names, splits, strict=True):
@@ -152,15 +154,18 @@ def _beside_images(tree: Tree) -> list[str]:
 
 
 def _with_tables(folders: Listing, tables: list[Rows], columns: Columns) -> Listing:
-    """Give class folders the groups and splits of the tables beside them. Labels must agree."""
+    """Return class folders with the groups and splits of tables, whose labels must agree."""
     places = {folders.reader.name(row): row for row in range(len(folders.labels))}
-    members, splits = np.full(len(places), "", object), np.full(len(places), TRAIN)
-    objections, group_column = [], None
+    members = np.full(len(places), "", object)
+    splits = np.full(len(places), TRAIN)
+    objections = []
+    group_column = None
     for rows in tables:
         known = [row for row, file in enumerate(rows.files) if file in places]
         here = [places[rows.files[row] or ""] for row in known]
         if rows.group_column:
-            members[here], group_column = np.array(rows.groups, object)[known], rows.group_column
+            members[here] = np.array(rows.groups, object)[known]
+            group_column = rows.group_column
         if rows.splits:
             splits[here] = np.array(rows.splits)[known]
         for column in named_columns(rows.candidates, columns):

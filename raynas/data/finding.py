@@ -9,10 +9,11 @@ from raynas.data.tree import Tree, is_image, scan
 
 
 class Finder:
-    """Finds files under `root`, and names them from there."""
+    """A finder looks for files under `root`, and names them from there."""
 
     def __init__(self, root: Path, tree: Tree | None = None) -> None:
-        self.root, self._tree = root, tree
+        self.root = root
+        self._tree = tree
         self._listing = cache(_names_by_spelling)
         self._split_of = cache(split_of)
 
@@ -20,7 +21,8 @@ class Finder:
         """Return the file at a path from `folder`, as Windows or macOS would find it."""
         found = folder / path.replace("\\", "/")
         if not os.path.isfile(found):
-            found, parts = Path(found.anchor), found.parts[1:]
+            parts = found.parts[1:]
+            found = Path(found.anchor)
             for part in parts:
                 found /= self._listing(found).get(spelling(part), part)
         return os.path.relpath(found, self.root) if os.path.isfile(found) else None
@@ -61,7 +63,7 @@ class Finder:
 
 
 def _names_by_spelling(folder: Path) -> dict[str, str]:
-    """Without the spellings that two entries share."""
+    """Return a folder's entries by their spelling, without the spellings that two share."""
     names: dict[str, list[str]] = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
         names.setdefault(spelling(name), []).append(name)

@@ -77,7 +77,8 @@ def _parts(root: Tree) -> tuple[dict[Tree, int], list[Tree]]:
             f"training; put the training classes in one named train, or {AS_CLASSES}"
         )
     classes = {spelling(folder.name) for tree in training for folder in _unwrapped(tree).filled}
-    parts, unlabelled = {}, []
+    parts = {}
+    unlabelled = []
     for tree, split in named.items():
         inner = _unwrapped(tree, classes)
         if split == TRAIN and _is_flat(inner, set()):
@@ -122,14 +123,14 @@ def _are_splits(named: dict[Tree, int | None]) -> bool:
 
 
 def _are_a_pair(one: Tree, other: Tree, inside: dict[Tree, set[str]]) -> bool:
-    """Two splits have the same classes, or names that are alike but for the split."""
+    """Tell whether two folders share classes, or have names that differ only in the split."""
     if subject(one.name) == subject(other.name) or inside[one] & inside[other]:
         return True
     return split_of(one.name) == TRAIN and bool(inside[one]) and not inside[other]
 
 
 def _unwrapped(tree: Tree, classes: set[str] | None = None) -> Tree:
-    """Step into a folder that holds all the images, unless it is a class."""
+    """Return the innermost folder that holds all the images and is not a class."""
     while len(tree.filled) == 1:
         [inner] = tree.filled
         if not inner.filled or spelling(inner.name) in (classes or set()) - {spelling(tree.name)}:
@@ -165,7 +166,7 @@ def _shares(part: Tree, split: int) -> list[_Share]:
 
 
 def _split_within_classes(shares: list[_Share]) -> list[_Share]:
-    """Read `cat/train` and `cat/test` as splits, if every class is laid out so."""
+    """Return `cat/train` and `cat/test` as splits, if every class is laid out so."""
     inner = [(share, folder) for share in shares for folder in share.tree.filled]
     names = sorted({folder.name for _, folder in inner})
     splits = dict(zip(names, splits_of(names), strict=True))
@@ -177,7 +178,7 @@ def _split_within_classes(shares: list[_Share]) -> list[_Share]:
 
 
 def _groups(shares: list[_Share]) -> Groups | None:
-    """Subfolders of one name are one group, in whichever class and split they are.
+    """Return a group for each name of a subfolder, in whichever class and split it is.
 
     A subfolder that holds a whole class is a group only if another class has it as one, and its
     name is not one such as `images`.

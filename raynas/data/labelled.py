@@ -85,7 +85,8 @@ def _splits(entries: list[_Row], tables: Sequence[Rows]) -> list[int]:
     ]
     if len(set(splits)) > 1:
         return splits
-    files, labels = [entry.file for entry in entries], [entry.cells[0] for entry in entries]
+    files = [entry.file for entry in entries]
+    labels = [entry.cells[0] for entry in entries]
     return splits_by_folder(files, labels) or [TRAIN] * len(files)
 
 
@@ -115,8 +116,10 @@ def _check(labelled: list[list[_Row]], columns: Columns) -> None:
     classes = {entry.cells for table in labelled for entry in table}
     by_chance = len(classes) if columns.reads_classes else _BY_CHANCE
     for table in labelled:
-        rows, first = table[0].rows, table[0].cells
-        file, split = rows.table.file, min(rows.splits or [TRAIN])
+        rows = table[0].rows
+        first = table[0].cells
+        file = rows.table.file
+        split = min(rows.splits or [TRAIN])
         if rows.faults and any(any(entry.cells) for entry in table):
             raise RaynasError(rows.faults[0])
         if (other := seen.setdefault((file.parent, split), file)) != file:
@@ -130,7 +133,7 @@ def _check(labelled: list[list[_Row]], columns: Columns) -> None:
 
 
 def _classes(cells: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Whole numbers are one class however a spreadsheet shows them, and sort as numbers."""
+    """Return labels and classes. A whole number is one class however a spreadsheet shows it."""
     spelt = {cell: _label(cell) for cell in set(cells)}
     if all(re.fullmatch(r"-?\d{1,18}", label) for label in spelt.values()):
         return numbered([int(spelt[cell]) for cell in cells])
@@ -138,7 +141,7 @@ def _classes(cells: list[str]) -> tuple[np.ndarray, list[str]]:
 
 
 def _label(cell: str) -> str:
-    """A cell such as 0.125 is a fraction, though it looks like a number with a separator."""
+    """Return a cell in its plain spelling. 0.125 stays a fraction, and is not read as 125."""
     if re.fullmatch(r"0[.,]\d{3}", cell):
         return cell
     return "-" + plain(cell[1:]) if cell.startswith("-") else plain(cell)

@@ -17,7 +17,8 @@ class _Selected(Reader):
     """Some of another reader's rows."""
 
     def __init__(self, reader: Reader, rows: np.ndarray) -> None:
-        self._reader, self._rows = reader, rows
+        self._reader = reader
+        self._rows = rows
 
     def take(self, rows: np.ndarray) -> Iterator[Item]:
         return self._reader.take(self._rows[rows])
@@ -45,7 +46,8 @@ def without_rows(listing: Listing, dropped: np.ndarray, what: str) -> Listing:
     """Return the listing without the rows where `dropped` is true. They are counted as `what`."""
     if not dropped.any():
         return listing
-    rows, groups = np.flatnonzero(~dropped), listing.groups
+    rows = np.flatnonzero(~dropped)
+    groups = listing.groups
     kept = replace(
         listing,
         reader=_Selected(listing.reader, rows),
@@ -100,7 +102,8 @@ def _gist(name: str) -> str:
 
 def _merged_tags(listing: Listing, several: list[list[int]]) -> Listing:
     """Return the listing with each tag under its most frequent spelling."""
-    labels, kept = listing.labels.copy(), np.ones(len(listing.classes), bool)
+    labels = listing.labels.copy()
+    kept = np.ones(len(listing.classes), bool)
     for tags in several:
         commonest = tags[labels[:, tags].sum(0).argmax()]
         labels[:, commonest] = labels[:, tags].max(1)
@@ -110,8 +113,9 @@ def _merged_tags(listing: Listing, several: list[list[int]]) -> Listing:
 
 
 def _merged(listing: Listing, several: list[list[int]]) -> Listing:
-    """Each class takes its most frequent spelling."""
-    target, counts = np.arange(len(listing.classes)), np.bincount(listing.labels)
+    """Return the listing with each class under its most frequent spelling."""
+    target = np.arange(len(listing.classes))
+    counts = np.bincount(listing.labels)
     for labels in several:
         target[labels] = labels[counts[labels].argmax()]
     return _relabelled(listing, target[listing.labels])

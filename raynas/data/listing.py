@@ -11,10 +11,10 @@ Kind = Literal["classes", "numbers", "tags", "masks"]  # of targets
 
 
 class Reader(Protocol):
-    """Gives images by row. It travels to the trainers, so it holds no open file."""
+    """A reader gives images by row. It travels to the trainers, so it holds no open file."""
 
     def take(self, rows: np.ndarray) -> Iterator[Item]:
-        """`rows` ascend."""
+        """Yield the images in these rows, which must ascend."""
 
     def name(self, row: int) -> str:
         return f"row {row}"
@@ -24,7 +24,7 @@ class Reader(Protocol):
         return
 
     def signature(self) -> bytes:
-        """Something that changes with the images, and is cheaper than reading them."""
+        """Return bytes that change with the images, and are cheaper to get than the images."""
 
 
 class Groups(NamedTuple):
@@ -77,15 +77,21 @@ def list_masked(images: Reader, masks: Reader, count: int) -> Listing:
 
 
 def numbered(values: Any, names: Sequence[str] | None = None) -> tuple[np.ndarray, list[str]]:
-    """Labels and classes, in the order of the values. Integers may be indices of `names`."""
+    """Return labels and classes, in the order of the values. Integers may index `names`."""
     classes, labels = np.unique(values, return_inverse=True)
     if names and classes.dtype.kind in "iu" and set(classes.tolist()) <= set(range(len(names))):
         return labels, [str(names[index]) for index in classes]
     return labels, list(map(str, classes))
 
 
+def as_text(value: Any) -> str:
+    """Return a value as text, in which the float 3.0 is `3`."""
+    label = as_label(value)
+    return str(value if label is None else label)
+
+
 def as_label(value: Any) -> int | str | None:
-    """None for a value that cannot name a class."""
+    """Return a value as an integer or a string, or None if it is neither."""
     if getattr(value, "shape", None) in ((), (1,)):
         value = value.item()
     if isinstance(value, float) and value.is_integer():

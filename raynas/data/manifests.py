@@ -12,7 +12,7 @@ COLUMNS = ("path", "identity", "session")
 
 
 def is_manifest(file: Path) -> bool:
-    """A file that cannot be read is none; loading it reports why."""
+    """Tell whether a file is a manifest. One that cannot be read is not; loading it says why."""
     try:
         return is_table(file.name) and _is_header(read_header(file, _is_header).names)
     except RaynasError:
@@ -20,10 +20,13 @@ def is_manifest(file: Path) -> bool:
 
 
 def read_manifest(file: Path) -> list[tuple[str, str, str]]:
-    """The paths exist, and are given from the manifest's folder."""
-    if not _is_header(header := read_header(file, _is_header).names):
+    """Return each row's path from the manifest's folder, its identity and its session."""
+    header = read_header(file, _is_header).names
+    if not _is_header(header):
         raise RaynasError(f"{file} needs a header with the columns {', '.join(COLUMNS)}, once each")
-    table, finder, rows = read_table(file, _is_header), Finder(file.parent), []
+    table = read_table(file, _is_header)
+    finder = Finder(file.parent)
+    rows = []
     columns = [table.columns[name] for name in among(header, COLUMNS)]
     for row, cells in enumerate(zip(*columns, strict=True)):
         if not any(cells):

@@ -7,7 +7,7 @@ import numpy as np
 
 from raynas.data.decoding import opened
 from raynas.data.listing import Item, Reader
-from raynas.data.masks import NO_CLASS, aligned, has_indices, mask_values
+from raynas.data.masks import IGNORED, aligned, has_indices, mask_values
 from raynas.data.streamed import Streamed
 from raynas.errors import RaynasError
 
@@ -57,7 +57,7 @@ def find_mask_values(images: Streamed, masks: Reader) -> tuple[str, ...]:
             "must be at least 2 classes"
         )
     is_smeared = len(values) > _FEW and len(tally.inner) < len(values) / 2
-    if len(values) > NO_CLASS or is_smeared or (tally.has_jpeg and len(values) > 2):
+    if len(values) > IGNORED or is_smeared or (tally.has_jpeg and len(values) > 2):
         commonest = ", ".join(name(value) for value, _ in tally.pixels.most_common(4))
         example = "#000000,#ff0000" if by_colour else "0,1-65535"
         raise RaynasError(

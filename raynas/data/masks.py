@@ -11,7 +11,7 @@ from raynas.data.decoding import Crop, Size, opened, resized
 from raynas.data.listing import Item, Reader
 from raynas.errors import RaynasError
 
-NO_CLASS = 255
+IGNORED = 255  # the class of a pixel that has none
 _LEVELS = 2**16
 _QUARTER_TURNS = {  # by the EXIF orientations that swap an image's sides
     5: Image.Transpose.TRANSPOSE,
@@ -46,8 +46,8 @@ class Masks:
 
 def checked_values(values: tuple[str, ...]) -> tuple[str, ...]:
     """Return the classes of masks if they are all colours, or all values and ranges of values."""
-    if not 2 <= len(values) <= NO_CLASS:
-        raise ValueError(f"give from 2 to {NO_CLASS} classes")
+    if not 2 <= len(values) <= IGNORED:
+        raise ValueError(f"give from 2 to {IGNORED} classes")
     if all(re.fullmatch("#[0-9a-fA-F]{6}", value) for value in values):
         is_distinct = len({value.lower() for value in values}) == len(values)
     elif all(re.fullmatch(r"\d{1,5}(-\d{1,5})?", value) for value in values):
@@ -122,7 +122,7 @@ def _span(value: str) -> slice:
 
 @cache
 def _lookup(values: tuple[str, ...]) -> np.ndarray:
-    classes = np.full(_LEVELS, NO_CLASS, np.uint8)
+    classes = np.full(_LEVELS, IGNORED, np.uint8)
     for label, value in enumerate(values):
         classes[_span(value)] = label
     return classes

@@ -41,7 +41,8 @@ def words(name: str) -> list[str]:
     text = re.sub(r"train[\W_]val(id|idation)?(?![a-z])", "trainval", text)
     found: list[str] = []
     for word in re.findall(r"[^\W\d_]+", text):
-        found += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]
+        joined = _JOINED.fullmatch(word)
+        found += joined.groups() if joined else [word]
     return found
 
 

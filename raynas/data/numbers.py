@@ -31,7 +31,8 @@ def read_numbers(cells: Cells, columns: Columns) -> tuple[np.ndarray, list[str]]
 
 def _column(cells: Cells, name: str, columns: Columns) -> list[float]:
     values = cells.columns[name]
-    numbers, texts = [math.nan] * len(values), {}
+    numbers = [math.nan] * len(values)
+    texts = {}
     for row, value in enumerate(values):
         if is_missing(value):
             if not columns.skip_unlabelled:
@@ -51,7 +52,8 @@ def _column(cells: Cells, name: str, columns: Columns) -> list[float]:
 
 def _without_unit(cells: Cells, name: str, texts: dict[int, str]) -> dict[int, str]:
     """Return each row's sign and digits. Every cell must have the same unit, or none."""
-    digits, units = {}, dict[str, int]()
+    digits = {}
+    units = dict[str, int]()
     for row, text in texts.items():
         match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY))
         if not match:

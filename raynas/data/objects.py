@@ -14,7 +14,7 @@ from raynas.data.ambiguity import about_masks
 from raynas.data.cells import Cells, class_cells
 from raynas.data.columns import Columns, grouped
 from raynas.data.listing import Item, Listing, Reader, list_masked, numbered
-from raynas.data.masks import NO_CLASS
+from raynas.data.masks import IGNORED
 from raynas.data.targets import (
     column_objections,
     is_picture,
@@ -32,7 +32,8 @@ class Indexed(Reader):
     """An array of images, or with `key` a data set, each of whose examples has its image there."""
 
     def __init__(self, examples: Any, key: int | str | None = None) -> None:
-        self.examples, self._key = examples, key
+        self.examples = examples
+        self._key = key
 
     def take(self, rows: np.ndarray) -> Iterator[Item]:
         for row in rows.tolist():
@@ -55,7 +56,7 @@ class _IndexedMasks(Indexed):
     def _pixels(self, image: Any) -> np.ndarray:
         values = image.numpy(force=True) if isinstance(image, torch.Tensor) else np.asarray(image)
         if values.dtype.kind == "b" or not (values % 1).any():
-            values = np.where(values < 0, NO_CLASS, values.astype(int))
+            values = np.where(values < 0, IGNORED, values.astype(int))
         return _as_pixels(torch.from_numpy(values) if isinstance(image, torch.Tensor) else values)
 
 
@@ -157,7 +158,7 @@ def _listing(
 
 
 def _as_pixels(image: Any) -> np.ndarray:
-    """uint8 [height, width, channels]. Where both ends could be channels, a tensor's come first."""
+    """Return uint8 [height, width, channels]. If in doubt, a tensor's channels come first."""
     is_tensor = isinstance(image, torch.Tensor)
     pixels = image.numpy(force=True) if is_tensor else np.asarray(image)
     if pixels.ndim == 2:

@@ -26,8 +26,9 @@ def list_digits() -> Listing:
 
 
 def list_torchvision(name: str, root: Path) -> Listing:
-    """With its official test split. CIFAR's files are pickles, which torchvision opens only if
-    their checksums are the official ones.
+    """Return one of torchvision's data sets, with its official test split.
+
+    CIFAR's files are pickles, which torchvision opens only if they have the official checksums.
     """
     from torchvision import datasets  # slow to import
 
@@ -36,9 +37,12 @@ def list_torchvision(name: str, root: Path) -> Listing:
         with TemporaryDirectory() as scratch:
             folder = root
             archives = [root / file for file, _ in getattr(kind, "resources", ())]
-            if archives and all(map(Path.exists, archives)):  # loose, as in Debian's package
-                (raw := (folder := Path(scratch)) / kind.__name__ / "raw").mkdir(parents=True)
-                for archive in archives:  # which it has packed anew, so the checksums differ
+            # Debian's package has loose archives that were packed anew, with other checksums.
+            if archives and all(map(Path.exists, archives)):
+                folder = Path(scratch)
+                raw = folder / kind.__name__ / "raw"
+                raw.mkdir(parents=True)
+                for archive in archives:
                     datasets.utils.extract_archive(archive, raw)
             train, test = (kind(folder, train, download=True) for train in (True, False))
     except (OSError, RuntimeError) as error:

@@ -45,13 +45,15 @@ class Rows:
 
 
 def read_rows(file: Path, finder: Finder, columns: Columns, split: int | None = None) -> Rows:
-    """Read a table. `split` is the one that its name says."""
+    """Return a table's rows with their files. `split` is the one that the table's name says."""
     table = read_table(file, partial(_rate, columns))
     if not table.lines:
         raise RaynasError(f"{file} has no rows")
-    header, faults = list(table.columns), []
+    header = list(table.columns)
+    faults = []
     image = _file_column(table, finder, columns)
-    group, part = columns.group_among(header, file), split_column(header, columns.label)
+    group = columns.group_among(header, file)
+    part = split_column(header, columns.label)
     named = named_splits(table.columns[part]) if part else None
     if part and named and None in named:
         row = named.index(None)
@@ -73,7 +75,8 @@ def read_rows(file: Path, finder: Finder, columns: Columns, split: int | None = 
 def find_mask(rows: Rows, row: int, cell: str, finder: Finder) -> str:
     """Return the mask file that a row's cell names."""
     split = rows.splits[row] if rows.splits else TRAIN
-    folder, image = rows.table.file.parent, rows.files[row]
+    folder = rows.table.file.parent
+    image = rows.files[row]
     found = [file for file in [finder.at(folder, cell)] if file and file != image]
     if cell and not found:
         found = [file for file in finder.search(folder, cell, split, True) if file != image]
@@ -110,7 +113,7 @@ def _rate(columns: Columns, names: Sequence[str]) -> int:
 
 
 def _file_column(table: Table, finder: Finder, columns: Columns) -> str:
-    """Prefer a column of whole file names to one of ids, and then a usual name to another."""
+    """Return the column of images. Whole file names are preferred to ids, then usual names."""
     header = list(table.columns)
     if columns.image != Columns().image:
         return chosen(columns.image, header, "image_column", table.file)
@@ -133,11 +136,16 @@ def _file_column(table: Table, finder: Finder, columns: Columns) -> str:
 
 
 def _matches(finder: Finder, folder: Path, cell: str, split: int) -> list[str]:
-    if is_image(cell) and (found := finder.at(folder, cell)):
-        return [found]
-    if several := finder.search(folder, cell, split) if cell else []:
+    """Return the files that a cell may mean."""
+    if not cell:
+        return []
+    exact = finder.at(folder, cell) if is_image(cell) else None
+    if exact:
+        return [exact]
+    if several := finder.search(folder, cell, split):
         return several
-    return [found] if cell and (found := finder.at(folder, cell)) else []
+    exact = finder.at(folder, cell)
+    return [exact] if exact else []
 
 
 def _fault(cell: str, found: list[str], root: Path) -> str:

@@ -41,7 +41,8 @@ def given_splits(listing: Listing, settings: DataSettings) -> np.ndarray:
         if TEST in given or VALIDATION not in given:
             raise RaynasError("data.val_is_test needs a source with a `val` split and no `test`")
         given = np.where(given == VALIDATION, TEST, given)
-    if len(untrained := np.setdiff1d(labels, labels[given == TRAIN])):
+    untrained = np.setdiff1d(labels, labels[given == TRAIN])
+    if len(untrained):
         example = listing.reader.name(int(np.argmax(labels == untrained[0])))
         raise RaynasError(
             f"{_named(listing, untrained[0])} has held-out images but none in train; add "
@@ -80,9 +81,11 @@ def separate(
         examples = _examples(listing, survey.digests, conflicts)
         lost = set(labels[conflicts]) - set(np.delete(labels, conflicts))
         if listing.kind == "classes":
-            cause, way_out = "are in two classes", "keep each image in one class"
+            cause = "are in two classes"
+            way_out = "keep each image in one class"
         else:
-            cause, way_out = f"have different {listing.kind}", "keep one row for each image"
+            cause = f"have different {listing.kind}"
+            way_out = "keep one row for each image"
         if lost or len(conflicts) > settings.conflicts * len(labels):
             otherwise = "" if lost else ", or leave them all out with data.conflicts=1"
             raise RaynasError(
@@ -142,7 +145,7 @@ def _distinct_targets(listing: Listing) -> np.ndarray:
 
 
 def _check_copies_agree(listing: Listing, copies: np.ndarray, settings: DataSettings) -> list[str]:
-    """Name the copies that have two labels, and refuse a class that is mostly such copies.
+    """Return a note on copies that have two labels, and refuse a class that is mostly such.
 
     They are not left out, since a small difference, such as a defect, may be what the label marks.
     """
@@ -179,7 +182,7 @@ def _examples(listing: Listing, digests: np.ndarray, conflicts: np.ndarray) -> s
 
 
 def _count(sets: np.ndarray, splits: np.ndarray) -> int:
-    """Count the sets, unless none has two images in use."""
+    """Return the number of sets, or 0 if none has two images in use."""
     sizes = np.bincount(sets[(sets >= 0) & (splits != DUPLICATE)])
     return int((sizes > 0).sum()) if (sizes > 1).any() else 0
 

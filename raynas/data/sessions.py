@@ -23,8 +23,9 @@ from raynas.data.splits import TEST, TRAIN
 from raynas.data.tree import is_image, scan
 from raynas.errors import RaynasError, suggest
 
-MANIFEST, HALVES = "manifest", "halves"
-_LAYOUTS = {  # with a name for errors
+MANIFEST = "manifest"
+HALVES = "halves"
+_LAYOUTS = {  # Each has a pattern, and an example for messages.
     "tongji": (r"session[ _]?(?P<session>[12])/(?P<sample>\d+)", "session1/00001.bmp"),
     "polyu2": (r"PolyU_(?P<identity>\d+)_(?P<session>[FS])_(?P<sample>\d+)", "PolyU_001_F_01.bmp"),
     "polyu-ms": (
@@ -56,8 +57,10 @@ def checked_layout(layout: str) -> str:
                 "a pattern has {identity}, and may have {session} and {sample}, once each"
             )
         return layout.replace("\\", "/")
-    name, _, variant = (layout := layout.lower()).partition(":")
-    if name not in (names := [*_LAYOUTS, MANIFEST, HALVES]):
+    layout = layout.lower()
+    name, _, variant = layout.partition(":")
+    names = [*_LAYOUTS, MANIFEST, HALVES]
+    if name not in names:
         raise ValueError(
             f"there is no layout {name!r}; {suggest(name, names)} (or give a pattern, such as "
             "{identity}_{session}_{sample}.bmp)"
@@ -70,7 +73,7 @@ def checked_layout(layout: str) -> str:
 
 
 def variants(root: Path, layout: str) -> list[str]:
-    """The databases that a layout finds in a folder: one for each band or representation."""
+    """Return the databases that a layout finds in a folder, by band or representation."""
     found: Iterable[str] = REPRESENTATIONS if layout == "polyu-3d" else ()
     if layout == "polyu-ms" and root.is_dir():
         bands = {fields["band"] for fields in _matches(root, layout)[0].values()}
@@ -84,7 +87,8 @@ def list_database(source: Path, layout: str) -> Listing:
         return _listing(source.parent, [_Sample(*row, _natural(row[0])) for row in rows], source)
     if not source.is_dir():
         raise RaynasError(f"data={source} is not a folder")
-    if len(several := variants(source, layout)) > 1:
+    several = variants(source, layout)
+    if len(several) > 1:
         raise RaynasError(f"{source} holds several databases; choose from {', '.join(several)}")
     kind, _, variant = ("", "", "") if "{" in layout else layout.partition(":")
     matches, ignored = _matches(source, kind or layout)
@@ -106,10 +110,11 @@ def list_database(source: Path, layout: str) -> Listing:
 
 
 def in_halves(listing: Listing) -> Listing:
-    """The first half of each class's images, in the source's order, is its first session."""
+    """Return the listing with the first half of each class's images as its first session."""
     splits = np.full(len(listing.labels), TRAIN)
     for label, name in enumerate(listing.classes):
-        if len(rows := np.flatnonzero(listing.labels == label)) < 2:
+        rows = np.flatnonzero(listing.labels == label)
+        if len(rows) < 2:
             raise RaynasError(f"the identity {name} has one image, so none for a second session")
         if isinstance(listing.reader, Files):
             rows = np.array(
@@ -120,7 +125,7 @@ def in_halves(listing: Listing) -> Listing:
 
 
 def _matches(root: Path, layout: str) -> tuple[dict[str, dict[str, Any]], int]:
-    """The fields of the files that fit, and the number of the others."""
+    """Return the fields of each file that fits the layout, and the number of other files."""
     if layout in _LAYOUTS:
         pattern = _LAYOUTS[layout][0]
     else:
@@ -197,6 +202,6 @@ def _session_numbers(sessions: set[str | None], source: Path) -> dict[str | None
 
 
 def _natural(text: str) -> tuple[Any, ...]:
-    """A key by which 2 comes before 10."""
+    """Return a sorting key by which 2 comes before 10."""
     parts = re.split(r"(\d+)", text)
     return tuple(int(part) if index % 2 else part for index, part in enumerate(parts))

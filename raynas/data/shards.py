@@ -36,14 +36,19 @@ _UNLABELLED = -1  # Hugging Face's label for a test set whose labels are not pub
 
 
 class Shards(Reader):
-    """Parquet can only be read in long runs, which would feed sorted classes to training one after
+    """The encoded files in one column of some Parquet files.
+
+    Parquet can only be read in long runs, which would feed sorted classes to training one after
     another. So `prepare` unpacks each shard into `cache`: its images end to end, then offsets.
     """
 
     def __init__(
         self, root: Path, names: Sequence[str], counts: Sequence[int], column: str, cache: str
     ) -> None:
-        self._root, self._names, self._column, self._cache = root, names, column, cache
+        self._root = root
+        self._names = names
+        self._column = column
+        self._cache = cache
         self._starts = np.cumsum([0, *counts])
         self._unpacked: list[Path] = []
 
@@ -77,7 +82,8 @@ class Shards(Reader):
 
     def _unpack(self, shard: int, target: Path) -> None:
         rows = np.arange(self._starts[shard + 1] - self._starts[shard])
-        with open(partial := target.with_suffix(".partial"), "wb") as file:
+        partial = target.with_suffix(".partial")
+        with open(partial, "wb") as file:
             sizes = [file.write(image) for image in self._scan(shard, rows)]
             file.write(np.cumsum([0, *sizes]).astype("<i8").tobytes())
             file.flush()
@@ -94,7 +100,8 @@ class Shards(Reader):
 
     def _scan(self, shard: int, rows: np.ndarray) -> Iterator[bytes]:
         file = self._root / self._names[shard]
-        parquet, end = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False), 0
+        parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        end = 0
         for group in range(parquet.num_row_groups):
             start, end = end, end + parquet.metadata.row_group(group).num_rows
             left = rows[slice(*np.searchsorted(rows, [start, end]))]
@@ -170,9 +177,11 @@ def list_shards(
 
 
 def _listing(root: Path, shards: list[_Shard], columns: Columns, cache: str) -> Listing:
-    names, counts = [shard.name for shard in shards], [len(shard.labels) for shard in shards]
+    names = [shard.name for shard in shards]
+    counts = [len(shard.labels) for shard in shards]
     reader = Shards(root, names, counts, columns.image, cache)
-    targets, class_names = list(shards[0].cells.columns), shards[0].class_names
+    targets = list(shards[0].cells.columns)
+    class_names = shards[0].class_names
     if columns.targets == "masks":
         return list_masked(reader, Shards(root, names, counts, targets[0], cache), sum(counts))
     if not columns.reads_classes:
@@ -182,13 +191,14 @@ def _listing(root: Path, shards: list[_Shard], columns: Columns, cache: str) -> 
     values = np.concatenate([_values(root, shard, targets[0], skip) for shard in shards])
     are_named = bool(class_names) and values.dtype.kind == "i"
     if skip and are_named:
-        values, class_names = values + 1, [str(_UNLABELLED), *class_names]
+        values = values + 1
+        class_names = [str(_UNLABELLED), *class_names]
     label_column = None if are_named else targets[0]
     return Listing(reader, *numbered(values, class_names), label_column=label_column)
 
 
 def _labelled(shards: list[_Shard], literal: bool) -> list[_Shard]:
-    """Leave out the empty shards, and the held-out ones whose labels are not public."""
+    """Return the shards, without empty ones and held-out ones whose labels are not public."""
     training = [shard for shard in shards if shard.split == TRAIN and not literal]
     training = training or [shard for shard in shards if shard.split in (TRAIN, None)]
     absent = {None} | ({_UNLABELLED, ""} - {label for shard in training for label in shard.labels})
@@ -255,7 +265,8 @@ def _target_columns(candidates: Candidates, columns: Columns, file: Path) -> lis
 def _read(root: Path, name: str, split: int | None, targets: list[str], columns: Columns) -> _Shard:
     file = root / name
     with _opened(file) as parquet:
-        schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+        schema = parquet.schema_arrow
+        count = parquet.metadata.num_rows
         header = schema.names
         require(columns.image, header, "image_column", file)
         if split and targets[0] not in header:
@@ -265,7 +276,8 @@ def _read(root: Path, name: str, split: int | None, targets: list[str], columns:
         light = [target for target in targets if not _holds_files(schema.field(target))]
         if light and columns.targets == "masks":
             raise RaynasError(f"the column {light[0]!r} of {file} does not hold image files' bytes")
-        group, part = columns.group_among(header, file), split_column(header, columns.label)
+        group = columns.group_among(header, file)
+        part = split_column(header, columns.label)
         read = parquet.read(list({*light, group, part} - {None})).to_pydict()
     cells = Cells({target: read.get(target, [b""] * count) for target in targets}, str)
     labels = class_cells(cells)

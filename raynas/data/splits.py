@@ -7,7 +7,7 @@ SPLIT_NAMES = ("train", "validation", "test", "duplicate")  # the last is every 
 
 
 def without_duplicates(digests: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """Of identical images only one is used, a held-out one if there is any."""
+    """Return splits that use only one of identical images, a held-out one if there is any."""
     splits = np.full(len(given), DUPLICATE)
     order = np.argsort(-given, kind="stable")  # test, validation, training
     kept = order[np.unique(digests[order], return_index=True)[1]]
@@ -38,12 +38,13 @@ def assign_splits(
     rng: np.random.Generator,
     least: int = 0,
 ) -> np.ndarray:
-    """Take the splits in `fractions` out of the training images, and keep each set whole.
+    """Return the splits with those in `fractions` taken from training, and each set whole.
 
     Every class keeps at least one training image, and otherwise gives `least` or more to each
     split.
     """
-    splits, training = splits.copy(), splits == TRAIN
+    training = splits == TRAIN
+    splits = splits.copy()
     bound = training & (sets >= 0)
     bound[bound] = np.bincount(sets[bound])[sets[bound]] > 1
     placed = _place_sets(splits, labels, np.where(bound, sets, -1), fractions, rng)
@@ -59,7 +60,8 @@ def assign_splits(
                 owed[split] += fraction * len(members)  # remainders carry to the next class
                 count = min(max(round(owed[split]), least), len(spare))
                 owed[split] = min(owed[split] - count, 0.5)
-            splits[spare[:count]], spare = split, spare[count:]
+            splits[spare[:count]] = split
+            spare = spare[count:]
     return splits
 
 
@@ -70,16 +72,18 @@ def _place_sets(
     fractions: dict[int, float],
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Move each set to the split that its classes have filled least. Return [split, class] counts.
+    """Move each set to the split that its classes fill least, and return [split, class] counts.
 
     A class's last sets go to the splits that still lack it, training first.
     """
     classes = labels.max() + 1
     placed = np.zeros((DUPLICATE, classes), int)
-    if not len(rows := np.flatnonzero(sets >= 0)):
+    rows = np.flatnonzero(sets >= 0)
+    if not len(rows):
         return placed
     shares = {TRAIN: 1 - sum(fractions.values())} | {s: f for s, f in fractions.items() if f}
-    sides, totals = np.array(list(shares)), np.bincount(labels[splits == TRAIN], minlength=classes)
+    sides = np.array(list(shares))
+    totals = np.bincount(labels[splits == TRAIN], minlength=classes)
     targets = np.outer(list(shares.values()), totals)
     rows = rows[np.argsort(sets[rows], kind="stable")]
     members = np.split(rows, np.flatnonzero(np.diff(sets[rows])) + 1)

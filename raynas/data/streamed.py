@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Streamed:
-    """Stands in for a uint8 [images, height, width, channels] array; `np.asarray` decodes it."""
+    """A stand-in for uint8 [images, height, width, channels]. `np.asarray` decodes it."""
 
     reader: Reader
     rows: np.ndarray
@@ -43,7 +43,7 @@ class Streamed:
         return self.decoded()
 
     def prepare(self) -> None:
-        """To be called on each machine before it decodes scattered images."""
+        """Make it quick to decode scattered images. Each machine must call this first."""
         try:
             self.reader.prepare()
             if self.masks:
@@ -56,7 +56,8 @@ class Streamed:
 
     def decoded(self, crops: Sequence[Crop] | None = None) -> np.ndarray:
         """Return the pixels, with each image and its mask cut to its crop if there are crops."""
-        pixels, order = np.empty(self.shape, np.uint8), np.argsort(self.rows)
+        pixels = np.empty(self.shape, np.uint8)
+        order = np.argsort(self.rows)
         rows = self.rows[order]
         masks = self.masks.reader.take(rows) if self.masks else iter(())
         for place, row, item in zip(order, rows, self.reader.take(rows), strict=True):

@@ -26,8 +26,9 @@ class Survey(NamedTuple):
 
 
 def survey_images(lazy: Streamed, streamed: bool | None) -> Survey:
-    """Decode every image. Only a set with 16-bit images takes a second pass, for their range."""
-    needed, memory = np.prod(lazy.shape), total_memory()
+    """Return a survey of every image. 16-bit images take a second pass, to find their range."""
+    needed = np.prod(lazy.shape)
+    memory = total_memory()
     fits = needed <= memory / 4  # the driver, the object store and a trainer each hold a copy
     if streamed is False and not fits:
         raise RaynasError(
@@ -41,12 +42,16 @@ def survey_images(lazy: Streamed, streamed: bool | None) -> Survey:
 
 
 def _survey(lazy: Streamed, kept: bool) -> Survey:
-    count, step = len(lazy.rows), max(_BLOCK // math.prod(lazy.shape[1:]), 1)
+    count = len(lazy.rows)
+    step = max(_BLOCK // math.prod(lazy.shape[1:]), 1)
     pixels = np.empty((count if kept else step, *lazy.shape[1:]), np.uint8)
-    digests, thumbs = np.empty(count, "S16"), np.empty((count, THUMBNAIL), np.uint8)
-    channels, images = 1, lazy.each()
+    digests = np.empty(count, "S16")
+    thumbs = np.empty((count, THUMBNAIL), np.uint8)
+    channels = 1
+    images = lazy.each()
     for start in range(0, count, step):
-        block = pixels[start * kept :][: min(step, count - start)]
+        first = start if kept else 0  # Streamed images reuse one block of memory.
+        block = pixels[first : first + min(step, count - start)]
         for place, image in enumerate(islice(images, len(block))):
             block[place] = image
             digests[start + place] = hashlib.sha256(block[place]).digest()[:16]

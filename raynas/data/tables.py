@@ -66,7 +66,7 @@ def read_header(file: Path, rate: Rating) -> Header:
 
 
 def read_table(file: Path, rate: Rating) -> Table:
-    """Read the named columns as text, without empty rows and repeats of the header."""
+    """Return the named columns as text, without empty rows and repeats of the header."""
     header, separator, end = read_header(file, rate)
     lowered = [name.lower() for name in header]
     # A repeated name gets a prime, so that choosing between the two columns is left to the caller.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raynas.data.cells import Cells, are_flags, as_flag, is_missing, spread
-from raynas.data.listing import as_label
+from raynas.data.listing import as_text
 from raynas.errors import RaynasError
 
 _SEPARATORS = "|;,"  # an earlier one is preferred, and spaces separate where there is none
@@ -53,8 +53,7 @@ def _tags(value: Any, separator: str | None) -> list[str]:
         items = ["".join(groups) for groups in _ITEM.findall(value[1:-1])]
     else:
         items = value[1:-1].split()
-    whole = [item if as_label(item) is None else as_label(item) for item in items]
-    return [str(item).strip() for item in whole if not is_missing(item)]
+    return [as_text(item).strip() for item in items if not is_missing(item)]
 
 
 def _from_lists(lists: list[list[str]], column: str) -> tuple[np.ndarray, list[str]]:

@@ -34,7 +34,7 @@ class Tree:
 
     @property
     def filled(self) -> list["Tree"]:
-        """The subfolders that hold images."""
+        """Return the subfolders that hold images."""
         return [folder for folder in self.folders if folder.count]
 
     def walk(self) -> Iterator["Tree"]:
@@ -53,7 +53,10 @@ class Tree:
 
 
 def scan(path: Path, prefix: str = "") -> Tree:
-    images, others, broken, inside = [], [], [], []
+    images = []
+    others = []
+    broken = []
+    inside = []
     with os.scandir(path) as entries:
         for entry in entries:
             if _is_hidden(entry.name):
@@ -88,9 +91,10 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_run(path: Path) -> bool:
-    """A run that is just starting has nothing but an empty `leases`."""
+    """Tell whether a folder is a run or a study. A new one has only an empty `leases`."""
     for name in _RECORDS:
-        if os.path.isdir(records := os.path.join(path, name)):
+        records = os.path.join(path, name)
+        if os.path.isdir(records):
             files = [file for file in os.listdir(records) if not _is_hidden(file)]
             numbered = any(re.fullmatch(r"\d{8}\.json", file) for file in files)
             if numbered and not any(map(is_image, files)):
@@ -101,7 +105,7 @@ def _is_run(path: Path) -> bool:
 
 
 def _is_only_for_runs(tree: Tree) -> bool:
-    """Logs and exports may lie beside the runs, but images and Parquet files are data."""
+    """Tell whether a folder holds runs, and perhaps logs and exports, but no data."""
     if tree.count or not (tree.holds_runs or tree.name == "runs"):
         return False
     return not tree.shards()
