@@ -153,6 +153,14 @@ def test_tags_are_read_from_lists_and_from_columns_of_0_and_1(tmp_path, source):
     assert len(load(source, targets="classes", unlabelled="keep").classes) == 6
 
 
+def test_a_stray_comma_and_a_column_without_tags_are_refused(tmp_path):
+    csv(tmp_path, "tags", ('"haze, road"' if i == 3 else " ".join(TAGS[i % 6]) for i in ROWS))
+    with pytest.raises(RaynasError, match=r"line 5 of .* has a comma in 'haze, road'"):
+        load(tmp_path, targets="tags")
+    with pytest.raises(RaynasError, match=r"no image in .* has a label"):
+        load(csv(tmp_path, "tags", [""] * len(ROWS)), targets="tags")
+
+
 def test_a_stray_cell_among_0_and_1_is_named(tmp_path):
     csv(tmp_path, "a,b", (f"{i % 2},{-1 if i == 3 else i % 3 % 2}" for i in ROWS))
     with pytest.raises(RaynasError, match=r"line 5 of .* has the b '-1'; write 0 or 1"):

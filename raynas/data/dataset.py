@@ -235,7 +235,7 @@ def _listed(settings: DataSettings, passed: Any = None) -> Listing:
     count = len(listing.classes)
     if listing.kind == "classes" and count < 2:
         raise RaynasError(f"there must be at least 2 classes; {settings.source} has {count}")
-    if not len(listing.labels):
+    if not listing.labels.size:
         raise RaynasError(f"no image in {settings.source} has a label")
     if settings.layout == "polyu2" and _default_size(listing, 2048) == _WHOLE_HAND:
         raise RaynasError(

@@ -20,6 +20,7 @@ def read_tags(cells: Cells, names: Sequence[str] = ()) -> tuple[np.ndarray, list
     """Return float32 [rows, tags] of 0 and 1, and the sorted tags. Integers may index `names`."""
     if len(cells.columns) == 1:
         [(name, values)] = cells.columns.items()
+        _check_commas(cells, name)
         lists = split_tags(values)
         vectors = spread(cells._replace(columns={name: list(lists)}))
         if len(vectors.columns) > 1 and all(map(are_flags, vectors.columns.values())):
@@ -40,6 +41,22 @@ def split_tags(values: Sequence[Any]) -> list[list[str]]:
 def is_list(text: str) -> bool:
     """Tell whether a text is a list as Python, JSON or NumPy writes it."""
     return bool(_LIST.fullmatch(text))
+
+
+def _check_commas(cells: Cells, name: str) -> None:
+    """Refuse a few commas among tags that spaces separate, as they would join all the others."""
+    texts = {
+        row: value
+        for row, value in enumerate(cells.columns[name])
+        if isinstance(value, str) and not is_list(value)
+    }
+    commas = [row for row, text in texts.items() if "," in text]
+    spaced = sum(" " in text and "," not in text for text in texts.values())
+    if 0 < len(commas) < spaced / 10 and not re.search("[|;]", "".join(texts.values())):
+        raise RaynasError(
+            f"{cells.place(commas[0])} has a comma in {texts[commas[0]]!r}, but most rows have "
+            "only spaces; remove it, or separate tags with ';' if they hold spaces"
+        )
 
 
 def _tags(value: Any, separator: str | None) -> list[str]:
