@@ -9,7 +9,7 @@ class RaynasError(Exception):
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or all of them."""
+    """Return the end of a message about an unknown name: the nearest known one, or all."""
     known = list(known)
     if nearest := get_close_matches(str(name).lower(), known, n=1):
         return f"did you mean {nearest[0]!r}?"

@@ -25,16 +25,21 @@ def total_memory() -> int:
 
 
 def free_memory(threads: int) -> int:
-    """The share of a process with so many threads, if others fill the remaining cores."""
+    """Return the free bytes that fall to a process with so many threads.
+
+    That is its share if other processes fill the remaining cores.
+    """
     pools = [(psutil.virtual_memory().available, os.cpu_count() or 1)]
     pools += [(max(limit - used, 0), usable_cores()) for limit, used in _limits()]
     return min(free * min(threads, cores) // cores for free, cores in pools)
 
 
 def _limits() -> Iterator[tuple[int, int]]:
-    """Each limit on this process's control group or one above it, and the bytes that count."""
+    """Yield each memory limit on this process's control group or above, and the bytes in use."""
+    if not _MEMBERSHIP.exists():
+        return
     installed = psutil.virtual_memory().total
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controller, own = line.split(":", 2)
         if controller not in _FILES:
             continue

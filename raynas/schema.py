@@ -23,27 +23,28 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, values: Any) -> Any:
-        for name in values if isinstance(values, dict) else ():
+        if not isinstance(values, dict):
+            return values
+        for name in values:
             if name not in cls.model_fields:
-                elsewhere = [
-                    f"{section}.{name}"
-                    for section, field in cls.model_fields.items()
-                    if name in getattr(field.annotation, "model_fields", ())
-                ]
-                way_out = (
-                    f"did you mean {elsewhere[0]!r}?"
-                    if elsewhere
-                    else suggest(name, cls.model_fields)
-                )
-                raise ValueError(f"there is no setting {name!r}; {way_out}")
+                raise ValueError(f"there is no setting {name!r}; {cls._suggest(name)}")
         return values
+
+    @classmethod
+    def _suggest(cls, name: str) -> str:
+        """Return the way out of an unknown name: the section that has it, or a similar name."""
+        for section, field in cls.model_fields.items():
+            if name in getattr(field.annotation, "model_fields", ()):
+                dotted = f"{section}.{name}"
+                return f"did you mean {dotted!r}?"
+        return suggest(name, cls.model_fields)
 
 
 S = TypeVar("S", bound=Section)
 
 
 def explain(error: ValidationError, prefix: str = "") -> str:
-    """The first problem that pydantic found, as one line."""
+    """Return the first problem that pydantic found, as one line."""
     problem = error.errors()[0]
     name = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "value_error":

@@ -210,7 +210,7 @@ def test_the_warm_up_leaves_the_prior_alone_and_the_regulariser_holds_to_it(digi
     space = supernet_of(cells).space
     prior, distances = Prior.of(space, draw(space, 20), range(20), PriorSettings(top=0.3)), []
     for weight in (0, 10):
-        relaxed = relax(cells, transitions=True, prior=prior, doubt=0.01)
+        relaxed = relax(cells, transitions=True, prior=prior, smoothing=0.01)
         darts = DartsSettings(warmup=0.3, prior_weight=weight, learning_rate=0.1)
         trainer = DartsTrainer(
             relaxed, digits.split(TRAIN), TrainingSettings(epochs=3), darts, 0, CPU

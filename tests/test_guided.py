@@ -37,13 +37,16 @@ def test_a_gaussian_process_by_hand():
 def test_the_likelihood_s_gradient_and_the_held_out_error_match_their_definitions():
     rng = np.random.default_rng(0)
     points, values, groups = rng.random((12, 3)), rng.normal(size=12), np.array([0, 1, 1])
-    tuning = rng.normal(size=3)
+    hyperparameters = rng.normal(size=3)
 
-    def process(tuning=tuning, rows=slice(None)):
-        return GaussianProcess(points[rows], values[rows], groups, tuning)
+    def process(hyperparameters=hyperparameters, rows=slice(None)):
+        return GaussianProcess(points[rows], values[rows], groups, hyperparameters)
 
-    numeric = approx_fprime(tuning, lambda tuning: process(tuning).surprise(groups)[0])
-    assert process().surprise(groups)[1] == pytest.approx(numeric, rel=1e-3, abs=1e-4)
+    def loss_and_gradient(at):
+        return process(at).negative_log_likelihood(groups)
+
+    numeric = approx_fprime(hyperparameters, lambda at: loss_and_gradient(at)[0])
+    assert loss_and_gradient(hyperparameters)[1] == pytest.approx(numeric, rel=1e-3, abs=1e-4)
     guesses = [process(rows=np.arange(12) != i).predict(points[[i]])[0][0] for i in range(12)]
     assert process().held_out_error() == pytest.approx(np.square(values - guesses).mean())
 

@@ -90,7 +90,7 @@ def test_an_even_prior_draws_a_nested_space_as_no_prior_does():
     space = Space([Decision("outer", ("plain", "deep")), *inner], charges)
     paths, limits = draw(space, 28), Limits(macs=10)
     prior = Prior.of(space, paths, np.arange(28.0))
-    for feasible in (Feasible(space, limits), Probable(space, prior, limits, doubt=1)):
+    for feasible in (Feasible(space, limits), Probable(space, prior, limits, smoothing=1)):
         deep = feasible.sample(8000, np.random.default_rng(0))[:, 0].mean()
         assert deep == pytest.approx(4 / (27 + 4), abs=0.015)  # 4 of its 27 paths meet the limit
 

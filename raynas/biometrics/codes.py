@@ -20,47 +20,65 @@ _STEP = 4  # pixels between codes
 
 
 def orientations(images: Tensor) -> Tensor:
-    """Competitive Code's (Kong and Zhang, 2004), from 0 to 5, with omega = 0.5 and kappa = 2."""
+    """Return Competitive Code's orientations, from 0 to 5 (Kong and Zhang, 2004).
+
+    The Gabor filters have omega = 0.5 and kappa = 2.
+    """
     return _sampled(images, gabors(6, 0.5 / (2 * math.pi), 4, 2), lambda x: x.min(1).indices.char())
 
 
 def competitive_code(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
-    """One minus the angular distance, which is the Hamming distance of three bits."""
+    """Return the similarity of one minus the angular distance, a Hamming distance of three bits."""
 
     def bits(images: Tensor) -> Tensor:
-        turned = orientations(images)[:, None] - images.new_tensor([0, 1, 2]).char()[:, None, None]
+        offsets = images.new_tensor([0, 1, 2]).char()[:, None, None]
+        turned = orientations(images)[:, None] - offsets
         return _signs(turned % 6 < 3)
 
     return _hamming(bits(probes), bits(templates), shift)
 
 
 def ordinal_code(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
-    """Sun et al., 2005: which of two crossed, long Gaussians covers the brighter pixels."""
+    """Return the similarity by Ordinal Code (Sun et al., 2005).
+
+    A bit says which of two crossed, long Gaussians covers the brighter pixels.
+    """
     across, along = axes(3, math.pi / 2)
     filters = torch.exp(-((along / 9) ** 2) - (across / 3) ** 2)
     filters -= torch.exp(-((across / 9) ** 2) - (along / 3) ** 2)
-    codes = (_sampled(images, filters, lambda x: _signs(x > 0)) for images in (probes, templates))
-    return _hamming(next(codes), next(codes), shift)
+
+    def bits(images: Tensor) -> Tensor:
+        return _sampled(images, filters, lambda x: _signs(x > 0))
+
+    return _hamming(bits(probes), bits(templates), shift)
 
 
 def rloc(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
-    """Jia et al., 2008: the darkest of six lines, matched anywhere in a cross of five codes."""
+    """Return the similarity by RLOC (Jia et al., 2008).
+
+    A code is the darkest of six lines, and is matched anywhere in a cross of five codes.
+    """
     lines = (axes(6, window=16)[0].abs() <= 2).float()
     before = (WINDOW - 16) // 2
     filters = functional.pad(lines / lines.sum((1, 2), keepdim=True), [before, before + 1] * 2)
     filters[:, before : before + 16, before : before + 16] -= 1 / 16**2
 
+    def darkest(response: Tensor) -> Tensor:
+        direction = response.min(1, keepdim=True).indices
+        return torch.zeros_like(response).scatter(1, direction, 1).char()
+
     def encoded(images: Tensor) -> tuple[Tensor, Tensor]:
-        hot = _sampled(
-            images, filters, lambda x: torch.zeros_like(x).scatter(1, x.min(1, True)[1], 1).char()
-        )
+        """Return the one-hot codes, and their union over each cross of five."""
+        hot = _sampled(images, filters, darkest)
         near = functional.pad(hot, [1] * 4)
         sides = near[..., 1:-1, :-2] | near[..., 1:-1, 2:]
         return hot, hot | sides | near[..., :-2, 1:-1] | near[..., 2:, 1:-1]
 
-    (own, own_cross), (other, other_cross) = encoded(probes), encoded(templates)
+    own, own_cross = encoded(probes)
+    other, other_cross = encoded(templates)
     reach = max(shift - _STEP, 0)  # the cross goes one code further
-    there, back = _best_shift(own, other_cross, reach), _best_shift(own_cross, other, reach)
+    there = _best_shift(own, other_cross, reach)
+    back = _best_shift(own_cross, other, reach)
     return lambda rows, columns: np.maximum(there(rows, columns), back(rows, columns))
 
 
@@ -79,14 +97,17 @@ def _hamming(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
 
 
 def _best_shift(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
-    """The largest mean, over the codes that overlap, of the dot product."""
+    """Return the similarity at the best shift: the mean dot product of the codes that overlap."""
     # With VNNI, products of bytes are five times as fast as of floats, and as exact.
     as_bytes = probes.is_cpu and torch.cpu._is_vnni_supported()
     kind, multiply = (torch.int8, torch._int_mm) if as_bytes else (torch.float32, torch.mm)
-    reach, side, enrolled = shift // _STEP, probes.shape[-1], templates.flatten(1).to(kind)
+    reach = shift // _STEP
+    side = probes.shape[-1]
+    enrolled = templates.flatten(1).to(kind)
 
     def similarity(rows: np.ndarray, columns: Rows) -> np.ndarray:
-        padded, others = functional.pad(probes[rows].to(kind), [reach] * 4), enrolled[columns].T
+        padded = functional.pad(probes[rows].to(kind), [reach] * 4)
+        others = enrolled[columns].T
         best = padded.new_full((len(rows), others.shape[1]), -math.inf, dtype=torch.float32)
         for down, across in product(range(2 * reach + 1), repeat=2):
             moved = padded[..., down : down + side, across : across + side].flatten(1)

@@ -16,7 +16,9 @@ Rows = np.ndarray | slice
 Similarity = Callable[[np.ndarray, Rows], np.ndarray]
 
 _BLOCK = 2**22  # scores at a time
-_RESAMPLES, _COARSE, _DRAWN = 1000, 128, 200
+_RESAMPLES = 1000  # of the bootstrap
+_COARSE = 128  # the resolution of a resampled ROC curve, as `_spread` counts it
+_DRAWN = 200  # the resolution of the curve that is kept for drawing
 _GROUP = 256  # probes or templates at a time, of a few identities
 
 
@@ -38,7 +40,10 @@ class Measures:
 
 
 def cosine(probes: ArrayLike, templates: ArrayLike) -> Similarity:
-    """Of embeddings, about the templates' mean. In float64, so that equal pairs tie in float32."""
+    """Return the cosine similarity of embeddings, centred on the templates' mean.
+
+    It is computed in float64, so that equal pairs tie in float32.
+    """
     own, enrolled = np.asarray(probes), np.asarray(templates)
     if not (np.isfinite(own.sum()) and np.isfinite(enrolled.sum())):
         raise RaynasError("the embeddings are not finite; lower training.learning_rate")
@@ -66,20 +71,27 @@ def measure(
     far: float = 1e-3,
     seed: int = 0,
 ) -> Measures:
-    """A tie for the first rank counts as a miss. Memory does not grow with the number of pairs."""
+    """Return the identification and verification measures, with their 95% intervals.
+
+    A tie for the first rank counts as a miss. Memory does not grow with the number of pairs.
+    """
     identities, enrolled = np.unique(template_labels, return_inverse=True)
-    if len(unknown := np.setdiff1d(probe_labels, identities)) or len(identities) < 2:
+    unknown = np.setdiff1d(probe_labels, identities)
+    if len(unknown) or len(identities) < 2:
         problem = f"the identity {unknown[0]} has none" if len(unknown) else "there is one identity"
         raise RaynasError(f"each of two or more identities needs a template, but {problem}")
-    labels, count = np.searchsorted(identities, probe_labels), len(identities)
+    labels = np.searchsorted(identities, probe_labels)
+    count = len(identities)
     genuine = list(_genuine(similarity, labels, enrolled))
     pairs = _Tally([(label, scores.ravel()) for label, scores in genuine], count)
     best = _Tally([(label, scores.max(1)) for label, scores in genuine], count)
 
-    order, ranks = np.argsort(enrolled, kind="stable"), np.empty(len(labels), int)
+    order = np.argsort(enrolled, kind="stable")
+    ranks = np.empty(len(labels), int)
     starts = np.searchsorted(enrolled[order], np.arange(count))
     for rows in np.array_split(np.arange(len(labels)), len(labels) * len(order) // _BLOCK + 1):
-        scores, own = similarity(rows, slice(None)), labels[rows, None]
+        scores = similarity(rows, slice(None))
+        own = labels[rows, None]
         nearest = np.maximum.reduceat(scores.take(order, 1), starts, 1)
         ranks[rows] = (nearest >= np.take_along_axis(nearest, own, 1)).sum(1)
         pairs.add(scores, own == enrolled, labels[rows])
@@ -89,7 +101,8 @@ def measure(
     present = (probes > 0) / (probes > 0).sum()
     weights = stream(seed, "bootstrap").multinomial((probes > 0).sum(), present, _RESAMPLES)
     rates = weights @ np.bincount(labels, ranks == 1, count) / (weights @ probes)
-    rocs, roc = pairs.resampled(weights), pairs.roc()
+    rocs = pairs.resampled(weights)
+    roc = pairs.roc()
     return Measures(
         arr=_estimate((ranks == 1).mean(), rates),
         eer=_estimate(roc.equal_error_rate(), map(Roc.equal_error_rate, rocs)),
@@ -103,7 +116,7 @@ def measure(
 
 
 class _Tally:
-    """Accepted scores at every corner, and at some corners for each identity."""
+    """Counts of accepted scores: at every ROC corner, and at some corners for each identity."""
 
     def __init__(self, genuine: list[tuple[int, np.ndarray]], identities: int) -> None:
         scores = np.sort(np.concatenate([part for _, part in genuine]))
@@ -117,12 +130,13 @@ class _Tally:
             self._counts[1, label] += accepted(np.sort(part), self._coarse)
 
     def add(self, scores: np.ndarray, genuine: np.ndarray, labels: np.ndarray) -> None:
-        """It spoils `scores`."""
+        """Count the impostor scores of a block of probes. This overwrites `scores`."""
         scores[genuine] = -np.inf
         scores.sort(1)
         for row, label in zip(scores, labels, strict=True):
             self._counts[0, label] += accepted(row, self._coarse)
-        (flat := scores.ravel()).sort()
+        flat = scores.ravel()
+        flat.sort()
         self._false += accepted(flat, self._thresholds)
 
     def roc(self) -> Roc:
@@ -130,13 +144,14 @@ class _Tally:
 
     def resampled(self, weights: np.ndarray) -> list[Roc]:
         totals = weights @ self._counts
-        return list(map(Roc.through, *totals / totals[..., -1:]))
+        fars, tars = totals / totals[..., -1:]
+        return [Roc.through(far, tar) for far, tar in zip(fars, tars, strict=True)]
 
 
 def _genuine(
     similarity: Similarity, labels: np.ndarray, enrolled: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each identity's probes against its own templates."""
+    """Yield each identity with the scores of its probes against its own templates."""
     order = np.argsort(labels, kind="stable")
     for rows in np.array_split(order, len(order) // _GROUP + 1):
         columns = np.flatnonzero(np.isin(enrolled, labels[rows]))
@@ -146,7 +161,10 @@ def _genuine(
 
 
 def _spread(length: int, count: int) -> np.ndarray:
-    """Indices that are even, and others that crowd towards the end, where errors are few."""
+    """Return `count` evenly spaced indices, and as many that crowd towards the end.
+
+    That end of a curve is where errors are few. Repeated indices are dropped.
+    """
     places = np.append(np.linspace(1, length, count), np.geomspace(1, length, count))
     return np.unique(length - places.round().astype(int))
 

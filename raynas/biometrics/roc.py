@@ -10,13 +10,13 @@ import numpy as np
 
 
 def corners(genuine: np.ndarray) -> np.ndarray:
-    """The thresholds of the corners, falling. A score at or above one is accepted."""
+    """Return the thresholds of the corners, falling. A score at or above one is accepted."""
     values = np.unique(genuine)[::-1]
     return np.column_stack([np.nextafter(values, values.dtype.type(np.inf)), values]).ravel()
 
 
 def accepted(ordered: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """How many of the sorted scores each threshold accepts."""
+    """Return how many of the sorted scores each threshold accepts."""
     return len(ordered) - np.searchsorted(ordered, thresholds[::-1])[::-1]
 
 
@@ -31,14 +31,14 @@ class Roc(NamedTuple):
     @classmethod
     def of(cls, genuine: np.ndarray, impostor: np.ndarray) -> Self:
         thresholds = corners(genuine)
-        return cls.through(
-            *(accepted(np.sort(x), thresholds) / len(x) for x in (impostor, genuine))
-        )
+        far = accepted(np.sort(impostor), thresholds) / len(impostor)
+        tar = accepted(np.sort(genuine), thresholds) / len(genuine)
+        return cls.through(far, tar)
 
     def equal_error_rate(self) -> float:
-        """Where the curve, straight between its corners, has FAR = 1 - TAR."""
+        """Return the rate at which FAR = 1 - TAR, on a curve that is straight between corners."""
         return float(np.interp(1, self.far + self.tar, self.far))
 
     def tar_at(self, far: float) -> float:
-        """At the best threshold whose FAR is no higher."""
+        """Return the TAR at the best threshold whose FAR is at most `far`."""
         return float(self.tar[np.searchsorted(self.far, far, "right") - 1])

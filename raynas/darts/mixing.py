@@ -9,17 +9,19 @@ from raynas.space.priors import Prior, dependency_graph
 from raynas.space.space import Space
 
 _NOISE = 1e-3  # of the first logits
-_ROOT_DOUBT = 0.05  # a root's row rests on all of a prior's networks, a transition's on a few
+_ROOT_SMOOTHING = 0.05  # a root's row rests on all of a prior's networks, a transition's on a few
 
 
 class Mixing(nn.Module):
-    """DARTS gives every edge free logits. With `transitions`, as in MAP-DARTS, only the roots of
-    the dependency graph have them, and the other edges follow by Eq. 4.
+    """The architecture parameters of a differentiable search.
+
+    DARTS gives every edge free logits. With `transitions`, as in MAP-DARTS, only the roots of the
+    dependency graph have them, and the other edges follow by Eq. 4.
 
     Logits are offsets from the prior's, so weight decay too draws towards the prior.
 
     Args:
-        doubt: The share of each of the prior's transitions that is spread evenly at the start.
+        smoothing: The share of each of the prior's transitions that is spread evenly at the start.
         edge_weights: PC-DARTS's edge normalisation.
     """
 
@@ -33,10 +35,11 @@ class Mixing(nn.Module):
         transitions: bool = False,
         edge_weights: bool = False,
         prior: Prior | None = None,
-        doubt: float = 0,
+        smoothing: float = 0,
     ) -> None:
         super().__init__()
-        self.graph = graph = dependency_graph(space)
+        graph = dependency_graph(space)
+        self.graph = graph
         if prior:
             prior.check(graph)
         if not transitions:
@@ -45,17 +48,19 @@ class Mixing(nn.Module):
         # One table holds every distribution as a row. (None, edge) is a root's own.
         self._rows: dict[tuple[int | None, int], slice] = {}
         width = max(len(states) for _, states in graph.nodes("states"))
-        target, offered, doubts = list[np.ndarray](), list[np.ndarray](), list[float]()
+        target: list[np.ndarray] = []
+        offered: list[np.ndarray] = []
+        smoothings: list[float] = []
         for edge in self._order:
             for parent in graph.pred[edge] or [None]:
                 rows = self._prior_rows(prior, parent, edge)
                 self._rows[parent, edge] = slice(len(target), len(target) + len(rows))
                 target += list(np.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
                 offered += [np.arange(width) < rows.shape[1]] * len(rows)
-                doubts += [_ROOT_DOUBT if parent is None else doubt] * len(rows)
+                smoothings += [_ROOT_SMOOTHING if parent is None else smoothing] * len(rows)
         even = torch.tensor(np.array(offered)).float()
         self.register_buffer("target", torch.tensor(np.array(target)).float())
-        spread = torch.tensor(doubts)[:, None]
+        spread = torch.tensor(smoothings)[:, None]
         start = (1 - spread) * self.target + spread * even / even.sum(1, keepdim=True)
         self.register_buffer("start", start.clamp(min=1e-30).log() - 1e4 * (1 - even))
         self.logits = nn.Parameter(_NOISE * torch.randn_like(self.start))
@@ -73,7 +78,10 @@ class Mixing(nn.Module):
         self.places = {edge: place for place, edge in enumerate(self._order)}
 
     def forward(self) -> Tensor:
-        """[edges, 1 + states], in the order of `places`: the edge's weight, then each state's."""
+        """Return each edge's weight and then its states' weights, as [edges, 1 + states].
+
+        The rows are in the order of `places`.
+        """
         weights = self.edge_weights()[:, None]
         return torch.cat([weights, weights * self.probabilities()], 1)
 
@@ -81,21 +89,20 @@ class Mixing(nn.Module):
         return (self.start + self.logits).softmax(1)
 
     def probabilities(self) -> Tensor:
-        """[edges, states]: Eq. 4, which one pass in topological order solves."""
-        table, known = self.table(), dict[int, Tensor]()
+        """Return the solution of Eq. 4, [edges, states], by one pass in topological order."""
+        table = self.table()
         if self.beta is None:
             return table
+        known: dict[int, Tensor] = {}
         for edge in self._order:
-            messages = [
-                known[parent][: len(matrix)] @ matrix
-                for parent in self.graph.pred[edge]
-                for matrix in [table[self._rows[parent, edge]]]
-            ]
-            known[edge] = (
-                self.betas(edge) @ torch.stack(messages)
-                if messages
-                else table[self._rows[None, edge].start]
-            )
+            messages = []
+            for parent in self.graph.pred[edge]:
+                matrix = table[self._rows[parent, edge]]
+                messages.append(known[parent][: len(matrix)] @ matrix)
+            if messages:
+                known[edge] = self.betas(edge) @ torch.stack(messages)
+            else:
+                known[edge] = table[self._rows[None, edge].start]
         return torch.stack(list(known.values()))
 
     def betas(self, edge: int) -> Tensor:
@@ -113,14 +120,15 @@ class Mixing(nn.Module):
         return torch.stack([weights[edge] for edge in self._order])
 
     def distance(self) -> Tensor:
-        """The regulariser: the mean of ||T - P||, over the matrices and the roots' rows."""
+        """Return the regulariser: the mean of ||T - P||, over the matrices and the roots' rows."""
         gaps = self.table() - self.target
         return torch.stack([gaps[rows].norm() for rows in self._rows.values()]).mean()
 
     @torch.no_grad()
     def learned(self, about: str = "") -> Prior:
-        """What is to be decoded, which can also be a later search's prior."""
-        table, nodes = self.table().cpu(), self.graph.nodes
+        """Return the learned distribution, to be decoded or to be a later search's prior."""
+        table = self.table().cpu()
+        nodes = self.graph.nodes
         options = {node["name"]: list(node["states"]) for node in nodes.values()}
         prior = Prior.model_construct(about=about, options=options, marginals={})
         for (parent, edge), rows in self._rows.items():
@@ -137,8 +145,10 @@ class Mixing(nn.Module):
         return prior
 
     def _prior_rows(self, prior: Prior | None, parent: int | None, edge: int) -> np.ndarray:
-        name, states = (self.graph.nodes[edge][key] for key in ("name", "states"))
+        name = self.graph.nodes[edge]["name"]
+        states = self.graph.nodes[edge]["states"]
         if prior and parent is not None and name not in prior.marginals:
             return np.array(prior.transitions[name][self.graph.nodes[parent]["name"]])
         row = prior.marginals[name] if prior else np.full(len(states), 1 / len(states))
-        return np.tile(row, (1 if parent is None else len(self.graph.nodes[parent]["states"]), 1))
+        count = 1 if parent is None else len(self.graph.nodes[parent]["states"])
+        return np.tile(row, (count, 1))

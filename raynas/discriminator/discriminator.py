@@ -30,14 +30,14 @@ class DiscriminatorSettings(Section):
 
 
 def discriminator_loss(scores: Tensor, good: Tensor, ranking_weight: float) -> Tensor:
-    """Eq. 10. Its r(1 - r)k^2 is the number of pairs of a good and a weak path."""
+    """Return the loss of Eq. 10. Its r(1 - r)k^2 is the number of good and weak path pairs."""
     entropy = functional.binary_cross_entropy_with_logits(scores, good.float())
     margins = scores[good, None] - scores[~good]
     return entropy - ranking_weight * functional.logsigmoid(margins).sum() / max(margins.numel(), 1)
 
 
 def self_training_loss(labelled: Tensor, augmented: Tensor, labelled_weight: float) -> Tensor:
-    """Eq. 11."""
+    """Return the loss of Eq. 11, from those of the scored paths and of their neighbours."""
     return labelled_weight * labelled + (1 - labelled_weight) * augmented
 
 
@@ -57,7 +57,7 @@ class Discriminator:
             return self.model(torch.from_numpy(self._space.one_hot(paths))).numpy()
 
     def fit(self, paths: np.ndarray, good: np.ndarray) -> None:
-        """Algorithm 2."""
+        """Train on the scored paths, then also on their self-labelled neighbours (Algorithm 2)."""
         labelled = self._loss_on(paths, good)
         self._minimise(labelled)
         neighbours, their_labels = self.augment(paths, good)
@@ -67,7 +67,7 @@ class Discriminator:
             self._minimise(lambda: self_training_loss(labelled(), augmented(), weight))
 
     def augment(self, paths: np.ndarray, good: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Unscored neighbours that get the same prediction as their source, with its label."""
+        """Return the unscored neighbours that get their source's prediction, and its labels."""
         sources = np.repeat(np.arange(len(paths)), self._settings.neighbours)
         edits = self._rng.integers(1, self._settings.edit_distance + 1, len(sources))
         neighbours = paths[sources]
@@ -79,13 +79,19 @@ class Discriminator:
         return neighbours[new & agree], good[sources[new & agree]]
 
     def _loss_on(self, paths: np.ndarray, good: np.ndarray) -> Callable[[], Tensor]:
-        codes, labels = torch.from_numpy(self._space.one_hot(paths)), torch.tensor(good)
+        codes = torch.from_numpy(self._space.one_hot(paths))
+        labels = torch.tensor(good)
         return lambda: discriminator_loss(self.model(codes), labels, self._settings.ranking_weight)
 
     def _minimise(self, loss: Callable[[], Tensor]) -> None:
-        """Adam on a cosine schedule. The optimiser class would take 2 s to import its compiler."""
-        weights, steps = list(self.model.parameters()), self._settings.steps
-        means, squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
+        """Minimise the loss by Adam on a cosine schedule.
+
+        This calls the function, because the optimiser class would take 2 s to import its compiler.
+        """
+        weights = list(self.model.parameters())
+        steps = self._settings.steps
+        means = [torch.zeros_like(weight) for weight in weights]
+        squares = [torch.zeros_like(weight) for weight in weights]
         counts = [torch.zeros(()) for _ in weights]
         for step in range(steps):
             gradients = [g.contiguous() for g in torch.autograd.grad(loss(), weights)]

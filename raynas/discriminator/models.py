@@ -1,4 +1,4 @@
-"""From one-hot paths [paths, choices, options] to logits: an MLP for chains, a GCN for cells."""
+"""Models from one-hot paths [paths, choices, options] to logits: an MLP, or a GCN for cells."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ def _head(features: int) -> nn.Sequential:
 
 
 class GraphConvolution(nn.Module):
-    """Each edge of a cell mixes its features with the means of those before it and after it."""
+    """A layer that mixes an edge's features with the means of the edges before and after it."""
 
     neighbours: Tensor
 
@@ -44,7 +44,8 @@ class GCN(nn.Module):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        options, width = int(space.sizes.max()), HIDDEN // 4
+        options = int(space.sizes.max())
+        width = HIDDEN // 4
         self.edges = [list(cell.choices) for cell in space.cells]
         self.others = sorted(set(range(len(space.choices))).difference(*self.edges))
         self.cells = nn.ModuleList(self._convolutions(cell, options, width) for cell in space.cells)
@@ -59,4 +60,5 @@ class GCN(nn.Module):
 
     def forward(self, codes: Tensor) -> Tensor:
         parts = [cell(codes[:, edges]) for cell, edges in zip(self.cells, self.edges, strict=True)]
-        return self.head(torch.cat([x.flatten(1) for x in (*parts, codes[:, self.others])], 1))
+        parts.append(codes[:, self.others])
+        return self.head(torch.cat([part.flatten(1) for part in parts], 1))

@@ -15,8 +15,9 @@ _PIECE = 3
 
 
 def has_slow_gradients(conv: nn.Conv2d, x: Tensor, weight: Tensor, padding: Any) -> bool:
-    """Whether `Depthwise` applies, and gains."""
-    size, stride = weight.shape[-1], conv.stride[0]
+    """Return whether `Depthwise` can run this convolution, and would be faster."""
+    size = weight.shape[-1]
+    stride = conv.stride[0]
     return (
         1 < conv.groups == conv.in_channels == conv.out_channels
         and weight.shape[-2] == size
@@ -39,9 +40,11 @@ class Depthwise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x, weight), stride = ctx.saved_tensors, ctx.stride
+        x, weight = ctx.saved_tensors
+        stride = ctx.stride
         gradient = gradients[0].contiguous(memory_format=torch.channels_last)
-        pad, channels = weight.shape[-1] // 2, len(weight)
+        pad = weight.shape[-1] // 2
+        channels = len(weight)
         if not ctx.needs_input_grad[0]:
             of_input = None
         elif stride == 1:
@@ -49,25 +52,42 @@ class Depthwise(torch.autograd.Function):
         else:
             # Not torch.nn.grad's function, which would answer in the other layout.
             of_input = torch.ops.aten.convolution_backward(
-                *(gradient.float(), torch.empty_like(x, dtype=torch.float32), weight.float(), None),
-                *([stride] * 2, [pad] * 2, [1, 1], False, [0, 0], channels, [True, False, False]),
+                gradient.float(),
+                torch.empty_like(x, dtype=torch.float32),
+                weight.float(),
+                bias_sizes=None,
+                stride=[stride, stride],
+                padding=[pad, pad],
+                dilation=[1, 1],
+                transposed=False,
+                output_padding=[0, 0],
+                groups=channels,
+                output_mask=[True, False, False],
             )[0].to(x.dtype)
-        learning = ctx.needs_input_grad[1]
-        return of_input, _weight_gradient(x, weight, gradient, stride) if learning else None, None
+        of_weight = None
+        if ctx.needs_input_grad[1]:
+            of_weight = _weight_gradient(x, weight, gradient, stride)
+        return of_input, of_weight, None
 
 
 def _weight_gradient(x: Tensor, weight: Tensor, gradient: Tensor, stride: int) -> Tensor:
-    """Three columns of the kernel at a time, each against the part of the input that it meets."""
+    """Return the weight's gradient, computed three columns of the kernel at a time.
+
+    Each three are taken against the part of the input that they meet.
+    """
     channels, _, size, _ = weight.shape
-    pad, result = size // 2, torch.empty_like(weight)
+    pad = size // 2
+    result = torch.empty_like(weight)
     # The rows are padded here where oneDNN would not do it.
     rows = pad if x.shape[2] < size + stride or (pad > 1 and pad % stride) else 0
     for left in range(0, size - 1, _PIECE - 1):
         right = size - _PIECE - left
-        part, padding = x, (pad, 1)
         if rows or left != right:
             part = functional.pad(x, (pad - left, pad - right, rows, rows))
             padding = (pad - rows, 0)
+        else:
+            part = x
+            padding = (pad, 1)
         result[..., left : left + _PIECE] = conv2d_weight(
             part, (channels, 1, size, _PIECE), gradient, stride, padding, 1, channels
         )

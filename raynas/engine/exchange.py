@@ -14,7 +14,7 @@ Meeting = str | tuple[str, int]  # a file, or a host and a port
 
 
 def host_meeting(host: str) -> tuple[Meeting, object]:
-    """Where the ranks find each other, and what must live until they have.
+    """Return the ranks' rendezvous, and the object that must live until they have met there.
 
     On loopback that is a file, because a TCPStore asks DNS for its clients' names. Elsewhere the
     socket is bound here, because a TCPStore would listen on every interface.
@@ -52,7 +52,7 @@ def join_group(
 
 @contextmanager
 def _peers_may_be_lost() -> Iterator[None]:
-    """gloo and NCCL report a dead peer as a plain RuntimeError."""
+    """Raise ConnectionError for a dead peer, which gloo and NCCL report as a RuntimeError."""
     try:
         yield
     except RuntimeError as error:
@@ -60,7 +60,10 @@ def _peers_may_be_lost() -> Iterator[None]:
 
 
 def summed_over_ranks(gradients: list[Tensor], group: distributed.ProcessGroup) -> list[Tensor]:
-    """One message, in memory order. The sums are views of it, with the gradients' layouts."""
+    """Return the gradients summed over the ranks, sent as one message in memory order.
+
+    The sums are views of that message, with the gradients' layouts.
+    """
     flat = torch.cat([g.as_strided([g.numel()], [1]) for g in gradients])
     with _peers_may_be_lost():
         distributed.all_reduce(flat, group=group)

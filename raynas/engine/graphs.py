@@ -22,17 +22,24 @@ class Graphs:
         self._buffers: dict[Hashable, Tensor] = {}
 
     def training(self, unit: nn.Module, forward: Forward, x: Tensor, rivals: object) -> Forward:
-        """Units with the same `rivals` are never on one path, so their activations share memory."""
+        """Return the unit's forward and backward passes, captured as graphs.
+
+        Units with the same `rivals` are never on one path, so their activations share memory.
+        """
         sample = x.detach().clone().requires_grad_(x.requires_grad)
-        with _rehearsal(unit, forward, sample):
+        with _warm_up(unit, forward, sample):
             return torch.cuda.make_graphed_callables(  # type: ignore[return-value]
-                _Shell(unit, forward), (sample,), allow_unused_input=True, pool=self._pool(rivals)
+                _Wrapper(unit, forward), (sample,), allow_unused_input=True, pool=self._pool(rivals)
             )
 
     def inference(self, unit: nn.Module, forward: Forward, x: Tensor) -> Forward:
-        """Nothing outlives a replay, so all of these graphs share their inputs and their memory."""
-        source, graph = self._buffer("input", x).copy_(x), torch.cuda.CUDAGraph()
-        with _rehearsal(unit, forward, x) as example:
+        """Return the unit's forward pass, captured as a graph.
+
+        Nothing outlives a replay, so all of these graphs share their inputs and their memory.
+        """
+        source = self._buffer("input", x).copy_(x)
+        graph = torch.cuda.CUDAGraph()
+        with _warm_up(unit, forward, x) as example:
             target = self._buffer("output", example)
             with torch.cuda.graph(graph, self._pool("inference")):
                 target.copy_(forward(source))
@@ -51,8 +58,8 @@ class Graphs:
         return self._buffers.setdefault((role, layout(like)), torch.empty_like(like))
 
 
-class _Shell(nn.Module):
-    """torch replaces the `forward` of what it captures, and finds the weights through it."""
+class _Wrapper(nn.Module):
+    """A module for torch to capture: it replaces its `forward`, and finds the weights in it."""
 
     def __init__(self, unit: nn.Module, forward: Forward) -> None:
         super().__init__()
@@ -60,8 +67,8 @@ class _Shell(nn.Module):
 
 
 @contextmanager
-def _rehearsal(unit: nn.Module, forward: Forward, x: Tensor) -> Iterator[Tensor]:
-    """Runs the unit once, and at the end undoes what all trial runs did to statistics and chance.
+def _warm_up(unit: nn.Module, forward: Forward, x: Tensor) -> Iterator[Tensor]:
+    """Run the unit and yield its output; on exit, restore its buffers and the random state.
 
     A capture that fails spoils the CUDA context, so a unit that waits for the GPU must fail here.
     """

@@ -45,7 +45,7 @@ def last_linear(network: nn.Module) -> nn.Linear | None:
 
 
 class Bypassed(nn.Module):
-    """Holds a layer's weights under their names, and does not apply them."""
+    """A stand-in that holds a layer's weights under their names, and does not apply them."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ def _classifiers(module: nn.Module, classes: int) -> tuple[list[nn.Module], bool
 
 
 def without_affine(module: nn.Module) -> nn.Module:
-    """Its batch norms lose their scale and shift."""
+    """Remove the scale and shift from the module's batch norms, and return it."""
     for norm in module.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.affine, norm.weight, norm.bias = False, None, None  # type: ignore[assignment]
@@ -98,8 +98,9 @@ def without_affine(module: nn.Module) -> nn.Module:
 
 
 def strides_for(image_size: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """A network's strides, with the first ones set to 1 until its last map is 4x4 or larger."""
-    side, kept = min(image_size), []
+    """Return the strides, with the first ones set to 1 until the last map is 4x4 or larger."""
+    side = min(image_size)
+    kept = []
     for stride in reversed(strides):
         kept.append(stride if side >= _SMALLEST_MAP * stride else 1)
         side //= kept[-1]
@@ -107,12 +108,12 @@ def strides_for(image_size: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def scaled(widths: Sequence[int], factor: float) -> list[int]:
-    """Each a multiple of 4."""
+    """Return the widths times the factor, each rounded to a multiple of 4."""
     return [max(round(width * factor / 4), 1) * 4 for width in widths]
 
 
 class ChannelSplit(nn.Module):
-    """The even channels and the odd ones."""
+    """A split into the even channels and the odd ones."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Along the last axis, so that the gradient stays channels-last.

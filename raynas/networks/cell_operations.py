@@ -39,7 +39,7 @@ def separable(width: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn
 
 
 def crossed(width: int, kernel: int, stride: int, *between: nn.Module) -> nn.Sequential:
-    """A 1xk convolution, then a kx1."""
+    """Return a block of a 1xk convolution and then a kx1."""
     return nn.Sequential(
         nn.ReLU(),
         nn.Conv2d(width, width, (1, kernel), (1, stride), (0, kernel // 2), bias=False),

@@ -43,7 +43,8 @@ class Stems(nn.Module):
         self.first, self.second = first, second
 
     def forward(self, images: Tensor) -> States:
-        return (first := self.first(images)), self.second(first)
+        first = self.first(images)
+        return first, self.second(first)
 
 
 class Link(nn.Module):
@@ -71,7 +72,10 @@ def darts(
     stem: Stem | None = None,
     relaxed: bool = False,
 ) -> nn.Sequential:
-    """10^18 paths: a normal and a reduction cell, each of four nodes that keep two inputs."""
+    """Return a space of 10^18 paths, made of a normal and a reduction cell.
+
+    Each cell has four nodes that keep two inputs.
+    """
     if depth < 3:
         raise RaynasError(f"scale.depth={depth} leaves no normal cell; use 3 or more")
     graph = nx.DiGraph((source, node) for node in range(2, 6) for source in range(node))
@@ -103,7 +107,7 @@ def genotype_network(
     operations: Mapping[str, Factory] = OPERATIONS,
     prepare: Prepare = prepare_state,
 ) -> nn.Sequential:
-    """The evaluation network. It also takes genotypes that the space does not hold."""
+    """Return a genotype's evaluation network, even for one that the space does not hold."""
     parsed = Genotype.parse(genotype) if isinstance(genotype, str) else genotype
     for name, _ in parsed.normal + parsed.reduce:
         if name not in operations:
@@ -132,13 +136,19 @@ def cell_network(
     make_cell: MakeCell,
     prepare: Prepare,
 ) -> nn.Sequential:
-    """The cells at a third and at two thirds of the depth halve the map and double the width."""
-    if halved := stem == "imagenet":
+    """Return a stem, `depth` cells and a classifier.
+
+    The cells at a third and at two thirds of the depth halve the map and double the width.
+    """
+    halved = stem == "imagenet"  # whether the newer state's map is half the size of the older's
+    if halved:
         half = max(width // 2, 1)
         first = conv_norm_relu(channels, half, 3, 2) + conv_norm(half, width, 3, 2)
-        stems, older = Stems(first, relu_conv_norm(width, width, 3, 2)), width
+        stems = Stems(first, relu_conv_norm(width, width, 3, 2))
+        older = width
     else:
-        stems, older = Stems(conv_norm(channels, 3 * width, 3), nn.Identity()), 3 * width
+        stems = Stems(conv_norm(channels, 3 * width, 3), nn.Identity())
+        older = 3 * width
     layers: OrderedDict[str, nn.Module] = OrderedDict(stem=stems)
     newer = older
     for index in range(depth):
@@ -147,7 +157,8 @@ def cell_network(
         cell, joined = make_cell("reduce" if stride == 2 else "normal", width, stride)
         inputs = prepare(older, width, 0, halved), prepare(newer, width, 1, False)
         layers[f"cell{index}"] = Link(*inputs, cell)
-        older, newer, halved = newer, joined * width, stride == 2
+        older, newer = newer, joined * width
+        halved = stride == 2
         if index == 2 * depth // 3:
             layers["auxiliary"] = Auxiliary(partial(AuxiliaryHead, newer, classes, stem))
     layers["head"] = nn.Sequential(Newest(), *classifier(newer, classes))
@@ -155,7 +166,7 @@ def cell_network(
 
 
 class AuxiliaryHead(nn.Module):
-    """As published on maps of 8x8 and 7x7. Others are brought to the same 2x2."""
+    """The auxiliary classifier, as published for 8x8 and 7x7 maps. Others are pooled to 2x2."""
 
     def __init__(self, inputs: int, classes: int, stem: Stem) -> None:
         super().__init__()
@@ -176,10 +187,11 @@ class AuxiliaryHead(nn.Module):
 
 
 def _droppable(operations: Mapping[str, Factory]) -> dict[str, Factory]:
-    """Drop-path applies to everything but true identities."""
+    """Return the operations with drop-path after each, except after true identities."""
 
     def build(make: Factory, width: int, stride: int) -> nn.Module:
-        if isinstance(operation := make(width, stride), nn.Identity):
+        operation = make(width, stride)
+        if isinstance(operation, nn.Identity):
             return operation
         layers = operation if isinstance(operation, nn.Sequential) else nn.Sequential(operation)
         return layers.append(DropPath())

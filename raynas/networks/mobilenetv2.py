@@ -37,7 +37,7 @@ def mobilenetv2(
     widths: Widths = "narrow",
     multiplier: PositiveFloat = 1.0,
 ) -> nn.Sequential:
-    """7^21 paths: kernels of 3, 5 and 7, expansions of 3 and 6, and the identity."""
+    """Return a space of 7^21 paths: kernels 3, 5 and 7, expansions 3 and 6, and the identity."""
     sizes = scaled(_WIDTHS[widths], multiplier)
     network = _network(channels, classes, image_size, sizes, nn.ReLU6, nn.ReLU6, [False])
     for norm in network.modules():
@@ -53,7 +53,7 @@ def mobilenetv2_plus(
     widths: Widths = "narrow",
     multiplier: PositiveFloat = 1.0,
 ) -> nn.Sequential:
-    """13^21 paths: each block also comes with squeeze-and-excitation (the suffix `s`)."""
+    """Return a space of 13^21 paths: blocks also come with squeeze-and-excitation (suffix `s`)."""
     sizes = scaled(_WIDTHS[widths], multiplier)
     network = _network(channels, classes, image_size, sizes, nn.ReLU, nn.Hardswish, [False, True])
     network.head.insert(-1, nn.Dropout(0.2))  # type: ignore[operator, union-attr]
@@ -78,12 +78,11 @@ def _network(
     )
     for outputs, depth, first_stride in zip(stages, _DEPTHS, strides, strict=True):
         for stride in [first_stride] + [1] * (depth - 1):
-            options: dict[str, nn.Module] = {
-                f"k{kernel}e{expansion}{'s' * excite}": MBConv(
-                    inputs, outputs, kernel, expansion, stride, inner, excite
-                )
-                for excite, kernel, expansion in product(excitations, (3, 5, 7), (3, 6))
-            }
+            options: dict[str, nn.Module] = {}
+            for excite, kernel, expansion in product(excitations, (3, 5, 7), (3, 6)):
+                suffix = "s" if excite else ""
+                block = MBConv(inputs, outputs, kernel, expansion, stride, inner, excite)
+                options[f"k{kernel}e{expansion}{suffix}"] = block
             same = stride == 1 and inputs == outputs
             identity = nn.Identity() if same else conv_norm(inputs, outputs, 1, stride)
             layers[f"layer{len(layers)}"] = Choice(options, identity=identity)

@@ -38,7 +38,7 @@ class Reduction(nn.Module):
 def nasbench201(
     channels: int, classes: int, width: PositiveInt = 16, depth: PositiveInt = 5
 ) -> nn.Sequential:
-    """Three stages of `depth` cells, the first with `width` channels."""
+    """Return a space of three stages of `depth` cells, the first with `width` channels."""
     graph = nx.DiGraph(combinations(range(4), 2))
 
     def stage() -> nn.Sequential:

@@ -12,7 +12,10 @@ from raynas.supernet.choice import Choice
 def nasbench_macro(
     channels: int, classes: int, width: PositiveInt = 32, depth: PositiveInt = 3
 ) -> nn.Sequential:
-    """`width` is the stem's. The later stages have `depth` layers, the first one fewer."""
+    """Return a space of three stages after a stem of `width` channels.
+
+    The later stages have `depth` layers, and the first has one fewer.
+    """
     layers: OrderedDict[str, nn.Module] = OrderedDict(stem=conv_norm_relu(channels, width, 3))
     inputs = width
     for stage, count in enumerate([max(depth - 1, 1), depth, depth], 1):

@@ -19,7 +19,9 @@ class DropPath(nn.Module):
 
 
 class Auxiliary(nn.Module):
-    """With `training.auxiliary`, the trainer calls `head()` for a second classifier of what passes
+    """The place of an auxiliary classifier.
+
+    With `training.auxiliary`, the trainer calls `head()` for a second classifier of what passes
     here. Its weights are the trainer's, so they are in no cost and no export.
     """
 

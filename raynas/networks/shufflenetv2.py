@@ -24,7 +24,7 @@ _XCEPTION = "x"
 
 
 class ShuffleBlock(nn.Module):
-    """`kind` is a kernel size, or "x" for three 3x3 units.
+    """A ShuffleNetV2 block, whose `kind` is a kernel size, or "x" for three 3x3 units.
 
     A stage's `first` block sends its whole input through both branches. In the others the even
     channels pass untouched, which is the only shuffle.
@@ -41,8 +41,11 @@ class ShuffleBlock(nn.Module):
         excite: bool = False,
     ) -> None:
         super().__init__()
-        inputs, middle = inputs if first else inputs // 2, outputs // 2
-        last, kernel = outputs - inputs, 3 if kind == _XCEPTION else int(kind)
+        if not first:
+            inputs //= 2
+        middle = outputs // 2
+        last = outputs - inputs
+        kernel = 3 if kind == _XCEPTION else int(kind)
 
         def unit(before: int, after: int, stride: int = 1) -> nn.Sequential:
             pointwise = conv_norm_relu(before, after, 1, activation=activation)
@@ -59,7 +62,10 @@ class ShuffleBlock(nn.Module):
             self.main.append(_excitation(last))
 
     def forward(self, x: Tensor) -> Tensor:
-        side, x = (self.side(x), x) if self.side is not None else self.split(x)
+        if self.side is None:
+            side, x = self.split(x)
+        else:
+            side = self.side(x)
         return torch.cat([side, self.main(x)], 1)
 
 
@@ -69,7 +75,7 @@ def shufflenetv2(
     image_size: Sequence[int] = (224, 224),
     multiplier: PositiveFloat = 1.0,
 ) -> nn.Sequential:
-    """4^20 paths: kernels of 3, 5 and 7, and an Xception block."""
+    """Return a space of 4^20 paths: kernels of 3, 5 and 7, and an Xception block."""
     *widths, width = scaled((16, 64, 160, 320, 640, 1024), multiplier)
     head = conv_norm_relu(widths[-1], width, 1) + nn.Sequential(
         nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(width, classes, False)
@@ -83,7 +89,7 @@ def shufflenetv2_plus(
     image_size: Sequence[int] = (224, 224),
     multiplier: PositiveFloat = 1.0,
 ) -> nn.Sequential:
-    """8^20 paths: each block also comes with squeeze-and-excitation (the suffix `_se`)."""
+    """Return a space of 8^20 paths: blocks also come with squeeze-and-excitation (`_se`)."""
     *widths, width = scaled((16, 68, 168, 336, 672, 1280), multiplier)
     head = conv_norm_relu(widths[-1], width, 1, activation=nn.Hardswish) + nn.Sequential(
         nn.AdaptiveAvgPool2d(1),
@@ -118,8 +124,10 @@ def _network(
     )
     for stage, (outputs, depth, stride) in enumerate(zip(stages, _DEPTHS, strides, strict=True)):
         for first in [True] + [False] * (depth - 1):
-            options = {
-                f"choice_{kind}{'_se' * excite}": ShuffleBlock(
+            options = {}
+            for excite, kind in product(excitations, ("3", "5", "7", _XCEPTION)):
+                suffix = "_se" if excite else ""
+                options[f"choice_{kind}{suffix}"] = ShuffleBlock(
                     inputs,
                     outputs,
                     kind,
@@ -128,8 +136,6 @@ def _network(
                     activation if stage else nn.ReLU,
                     excite,
                 )
-                for excite, kind in product(excitations, ("3", "5", "7", _XCEPTION))
-            }
             layers[f"layer{len(layers)}"] = Choice(options)
             inputs = outputs
     network = nn.Sequential(OrderedDict(layers, head=head))

@@ -105,7 +105,7 @@ def _relax(
             transitions=settings.method.startswith("map-"),
             edge_weights=darts.partial > 1,
             prior=prior,
-            doubt=darts.doubt,
+            smoothing=darts.doubt,
         )
         classes = supernet.output_shape[0]
         network = build_network(space, settings.scale, supernet.shape, classes, relaxed=True)

@@ -34,7 +34,7 @@ from raynas.pipeline.stages import Pipeline, paths_to_score, stage_bounds
 from raynas.pipeline.tuning import for_the_cluster, is_short_of_memory
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, format_quantity
-from raynas.space.probable import DOUBT, Probable
+from raynas.space.probable import PRIOR_SMOOTHING, Probable
 from raynas.space.space import LATENCY, UNITS, as_paths
 from raynas.store.folder import Folder
 from raynas.store.run import Manifest, Run, put, put_arrays, put_table
@@ -63,7 +63,7 @@ class Job:
         self._scoring_images = settings.scoring.images(dataset, settings.seed)
         self._drawing = feasible
         if inputs.prior:
-            self._drawing = Probable(supernet.space, inputs.prior, settings.limits, DOUBT)
+            self._drawing = Probable(supernet.space, inputs.prior, settings.limits, PRIOR_SMOOTHING)
         supernet.normalize.fit(self._scoring_images[0].pixels)
         self._try_objectives()
         display.say(f"Data: {dataset.describe()}")

@@ -9,7 +9,9 @@ import networkx as nx
 
 from raynas.space.space import Architecture
 
-_STEP, _RISE, _MARGIN = 130, 26, 20  # in pixels: between nodes, between arcs, and around
+_STEP = 130  # pixels between nodes
+_RISE = 26  # pixels between arcs
+_MARGIN = 20  # pixels around a drawing
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class CellDrawing:
 
 
 def drawn(architecture: Architecture) -> tuple[Architecture, list[CellDrawing]]:
-    """The choices that form a chain, and the cells."""
-    chain, cells = {}, defaultdict[str, dict[tuple[str, str], str]](dict)
+    """Return the choices that form a chain, and a drawing of each cell."""
+    chain = {}
+    cells: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
     for name, option in architecture.items():
         if match := re.fullmatch(r"(.*)\.([^.]*)->(.*)", name):
             cells[match[1]][match[2], match[3]] = option
@@ -40,7 +43,10 @@ def drawn(architecture: Architecture) -> tuple[Architecture, list[CellDrawing]]:
 
 
 def _cell(name: str, edges: Mapping[tuple[str, str], str]) -> CellDrawing:
-    """Nodes lie on a line. Longer edges arch higher, and those from odd nodes below."""
+    """Return a cell's drawing, with its nodes on a line.
+
+    Longer edges arch higher, and those from odd nodes arch below the line.
+    """
     order = list(nx.lexicographical_topological_sort(nx.DiGraph(list(edges))))
     arcs = []
     for (source, target), option in edges.items():
@@ -49,6 +55,8 @@ def _cell(name: str, edges: Mapping[tuple[str, str], str]) -> CellDrawing:
         left, right = start * _STEP, end * _STEP
         curve = f"M{left} 0 Q{(left + right) / 2} {2 * y} {right} 0"
         arcs.append(Arc(curve, (left + right) / 2, y - 5, option))
-    top, bottom = min(arc.y for arc in arcs) - _MARGIN, max(0, *(arc.y for arc in arcs)) + _MARGIN
+    heights = [arc.y for arc in arcs]
+    top = min(heights) - _MARGIN
+    bottom = max(0, *heights) + _MARGIN
     box = -_MARGIN, top, (len(order) - 1) * _STEP + 2 * _MARGIN, bottom - top
     return CellDrawing(name, {node: i * _STEP for i, node in enumerate(order)}, arcs, box)

@@ -13,16 +13,14 @@ class HeatMap:
 
 
 def heat_maps(prior: Prior) -> list[HeatMap]:
-    """One of the roots that share their options, and one for each transition matrix."""
+    """Return a map for each group of roots with the same options, and one for each transition."""
     roots: dict[tuple[str, ...], list[tuple[str, list[float]]]] = {}
     for name, row in prior.marginals.items():
         roots.setdefault(tuple(prior.options[name]), []).append((name, row))
-    return [HeatMap("By itself", list(options), rows) for options, rows in roots.items()] + [
-        HeatMap(
-            f"{name}, after each option of {parent}",
-            prior.options[name],
-            list(zip(prior.options[parent], matrix, strict=True)),
-        )
-        for name, parents in prior.transitions.items()
-        for parent, matrix in parents.items()
-    ]
+    maps = [HeatMap("By itself", list(options), rows) for options, rows in roots.items()]
+    for name, parents in prior.transitions.items():
+        for parent, matrix in parents.items():
+            title = f"{name}, after each option of {parent}"
+            rows = list(zip(prior.options[parent], matrix, strict=True))
+            maps.append(HeatMap(title, prior.options[name], rows))
+    return maps

@@ -9,7 +9,7 @@ from raynas.store.folder import Folder
 
 
 def render(folder: Folder, template: str, **values: Any) -> str:
-    """As the folder's `report.html`. Returns where that is."""
+    """Fill the template, write it as the folder's `report.html`, and return where that is."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raynas.report", "."),
         autoescape=True,

@@ -22,13 +22,15 @@ _DASHES = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}  # matpl
 
 
 def write_study_page(ledger: Ledger) -> str:
-    folder, results, method = ledger.folder, ledger.results(), ledger.requests[-1]["method"]
-    rows, groups = results.to_pylist(), defaultdict(list)
-    styles = dict(zip(dict.fromkeys(row["model"] for row in rows), _styles(), strict=False))
+    results = ledger.results()
+    rows = results.to_pylist()
+    models = dict.fromkeys(row["model"] for row in rows)
+    styles = dict(zip(models, _styles(), strict=False))
+    groups = defaultdict(list)
     for row in rows:
         groups[f"{row['database']}, {row['protocol']} protocol"].append(row | styles[row["model"]])
     return render(
-        folder,
+        ledger.folder,
         "study.html",
         tables=list(tables(results)),
         notes={row["model"]: row["approximate"] for row in rows if row["approximate"]},
@@ -36,12 +38,13 @@ def write_study_page(ledger: Ledger) -> str:
             (name, own, {"CMC": _cmc(own), "ROC": _roc(own), "DET": _det(own)})
             for name, own in groups.items()
         ],
-        settings=yaml.safe_dump(method, sort_keys=False),
+        settings=yaml.safe_dump(ledger.requests[-1]["method"], sort_keys=False),
     )
 
 
 def _styles() -> Iterator[dict[str, str]]:
-    colours = ["#%02x%02x%02x" % tuple(c[:3]) for c in colormaps["tab10"](range(10), bytes=True)]  # noqa: UP031
+    palette = colormaps["tab10"](range(10), bytes=True)
+    colours = [f"#{red:02x}{green:02x}{blue:02x}" for red, green, blue, _ in palette]
     for dash, colour in cycle(product(_DASHES, colours)):
         yield {"colour": colour, "dash": dash, "border": _DASHES[dash]}
 
@@ -72,12 +75,12 @@ def _roc(axes: Axes, rows: Rows) -> None:
 @chart
 def _det(axes: Axes, rows: Rows) -> None:
     def deviates(row: Any) -> np.ndarray:
-        return scipy.special.ndtri(
-            np.clip([row["roc_far"], 1 - np.array(row["roc_tar"])], 1e-9, 1 - 1e-9)
-        )
+        errors = [row["roc_far"], 1 - np.array(row["roc_tar"])]
+        return scipy.special.ndtri(np.clip(errors, 1e-9, 1 - 1e-9))
 
     _lines(axes, rows, deviates)
-    ticks, names = scipy.special.ndtri(_DET_TICKS), [f"{100 * tick:g}%" for tick in _DET_TICKS]
+    ticks = scipy.special.ndtri(_DET_TICKS)
+    names = [f"{100 * tick:g}%" for tick in _DET_TICKS]
     axes.set_xticks(ticks, names)
     axes.set_yticks(ticks, names)
     ends = ticks[[0, -1]]

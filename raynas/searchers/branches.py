@@ -34,11 +34,14 @@ class Branches:
         return len(self._sizes)
 
     def taken(self, paths: np.ndarray) -> np.ndarray:
-        """[paths, branches]: whether each path is in each branch."""
+        """Return whether each path is in each branch, as [paths, branches]."""
         return paths[:, self._choices] == self._options
 
     def neglected(self, tried: np.ndarray, untried: np.ndarray) -> int | None:
-        """The branch that is furthest short of its trials, among those with an `untried` path."""
+        """Return the branch that is furthest short of its trials, or None if none is short.
+
+        Only branches with an `untried` path count.
+        """
         trials = self.taken(tried).sum(0) / self._sizes
         trials[~self.taken(untried).any(0)] = np.inf
         return int(trials.argmin()) if trials.min() < SHARE * np.sqrt(len(tried)) else None

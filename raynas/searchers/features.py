@@ -13,7 +13,7 @@ CHOICES, COUNTS, RANGE = 1.0, 1.0, 15.0
 
 
 class Features:
-    """Columns come in groups, whose weights a model can learn.
+    """An encoding of paths whose columns come in groups, with weights that a model can learn.
 
     There is a group for each choice, and one that counts how often each option's name occurs:
     three wide convolutions make a similar network wherever they stand.
@@ -35,23 +35,22 @@ class Features:
         self.groups = np.repeat(np.arange(len(widths)), widths)
 
     def __call__(self, paths: np.ndarray) -> np.ndarray:
-        columns = [
-            (options == np.arange(size)) * np.sqrt(CHOICES / 2)
-            if positions is None
-            else positions[options] * np.sqrt(CHOICES * RANGE)
-            for options, size, positions in zip(
-                paths.T[..., None], self._sizes, self._positions, strict=True
-            )
-        ]
+        columns = []
+        for choice, positions in enumerate(self._positions):
+            options = paths[:, choice, None]
+            if positions is None:
+                one_hot = options == np.arange(self._sizes[choice])
+                columns.append(one_hot * np.sqrt(CHOICES / 2))
+            else:
+                columns.append(positions[options] * np.sqrt(CHOICES * RANGE))
         bins = self._counted + 1  # the last takes the names that only one choice has
-        places = (
-            self._names[np.arange(paths.shape[1]), paths] + bins * np.arange(len(paths))[:, None]
-        )
+        names = self._names[np.arange(paths.shape[1]), paths]
+        places = names + bins * np.arange(len(paths))[:, None]
         counts = np.bincount(places.ravel(), minlength=bins * len(paths)).reshape(-1, bins)
         columns.append(counts[:, :-1] * np.sqrt(COUNTS / 2))
         return np.hstack(columns) / np.sqrt(paths.shape[1])
 
     def uniform_paths(self) -> np.ndarray:
-        """For each shared name, genes that take it where it is offered, and are open elsewhere."""
+        """Return a row for each shared name: that option where offered, and UNREACHED elsewhere."""
         offered = self._names == np.arange(self._counted)[:, None, None]
         return np.where(offered.any(2), offered.argmax(2), UNREACHED)

@@ -14,7 +14,10 @@ Edge = tuple[int, int]
 
 @dataclass(frozen=True)
 class CellGraph:
-    """Nodes are numbered in topological order, inputs first. Edges go by target, then source."""
+    """A cell's nodes and edges.
+
+    Nodes are numbered in topological order, inputs first. Edges go by target, then source.
+    """
 
     labels: tuple[str, ...]
     edges: tuple[Edge, ...]
@@ -32,11 +35,11 @@ class CellGraph:
             raise RaynasError("a Cell's graph needs edges, and every node must be on one")
         if keep is not None and keep < 1:
             raise RaynasError(f"Cell(keep={keep}) would leave nodes without inputs; use 1 or more")
-        nodes = list(
-            nx.lexicographical_topological_sort(
-                graph, key=lambda node: (graph.in_degree(node) > 0, isinstance(node, str), node)
-            )
-        )
+
+        def inputs_first(node: Hashable) -> tuple[bool, bool, Hashable]:
+            return graph.in_degree(node) > 0, isinstance(node, str), node
+
+        nodes = list(nx.lexicographical_topological_sort(graph, key=inputs_first))
         inputs = sum(graph.in_degree(node) == 0 for node in nodes)
         if outputs is None:
             outputs = [node for node in nodes if graph.out_degree(node) == 0]
@@ -55,7 +58,7 @@ class CellGraph:
         return "->".join(self.labels[node] for node in edge)
 
     def input_sets(self) -> dict[int, list[tuple[int, ...]]]:
-        """For each node with more than `keep` incoming edges, the sets of sources it may keep."""
+        """Return the sets of sources that each node with over `keep` incoming edges may keep."""
         sets = {}
         for node in range(self.inputs, len(self.labels)):
             sources = [source for source, target in self.edges if target == node]
@@ -64,8 +67,9 @@ class CellGraph:
         return sets
 
     def live(self, present: Iterable[int]) -> list[int]:
-        """Of the edges with these indices, those with a route to an output."""
-        needed, live = set(self.outputs), []
+        """Return those of the edge indices `present` whose edge has a route to an output."""
+        needed = set(self.outputs)
+        live = []
         for index in sorted(present, reverse=True):
             source, target = self.edges[index]
             if target in needed:
@@ -74,9 +78,13 @@ class CellGraph:
         return live[::-1]
 
     def useful(self, present: np.ndarray) -> np.ndarray:
-        """Of [paths, edges], those on a route from an input to an output."""
+        """Return which present edges lie on a route from an input to an output.
+
+        Both `present` and the result are boolean, of shape [paths, edges].
+        """
         fed, needed = np.zeros((2, len(self.labels), len(present)), bool)
-        fed[: self.inputs] = needed[list(self.outputs)] = True
+        fed[: self.inputs] = True
+        needed[list(self.outputs)] = True
         for edge, (source, target) in enumerate(self.edges):
             fed[target] |= fed[source] & present[:, edge]
         for edge, (source, target) in reversed(list(enumerate(self.edges))):
@@ -85,12 +93,12 @@ class CellGraph:
         return present & (fed[sources] & needed[targets]).T
 
     def dependencies(self) -> nx.DiGraph:
-        """A node for each edge, by its index, which leads to the edges that it feeds."""
+        """Return a graph with a node for each edge index, which leads to the edges it feeds."""
         indices = {edge: index for index, edge in enumerate(self.edges)}
         return nx.relabel_nodes(nx.line_graph(nx.DiGraph(self.edges)), indices)
 
     def edge_adjacency(self) -> np.ndarray:
-        """[edges, edges]: 1 where the row's edge feeds the column's."""
+        """Return an [edges, edges] matrix that is 1 where the row's edge feeds the column's."""
         return nx.to_numpy_array(self.dependencies(), nodelist=range(len(self.edges)))
 
 
@@ -104,6 +112,9 @@ class CellChoices:
     zeros: frozenset[int]  # the options that output zeros
 
     def live(self, path: Sequence[int]) -> list[int]:
-        """The indices of the edges that the path's output depends on."""
+        """Return the indices of the edges that the path's output depends on."""
         options = [path[choice] for choice in self.choices]
-        return self.graph.live(i for i, o in enumerate(options) if o >= 0 and o not in self.zeros)
+        present = [
+            edge for edge, option in enumerate(options) if option >= 0 and option not in self.zeros
+        ]
+        return self.graph.live(present)

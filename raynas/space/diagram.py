@@ -25,7 +25,7 @@ _Pending = frozenset[tuple[int, Clause]]  # an item, and what is left of one of 
 
 @dataclass(frozen=True)
 class Diagram:
-    """Children have lower numbers than their parents, so the root is the last node."""
+    """A diagram as arrays. Children have lower numbers than parents, so the root is last."""
 
     choice: np.ndarray  # [nodes]: what each node decides
     child: np.ndarray  # [nodes, options], END past a choice's last option
@@ -37,13 +37,15 @@ class Diagram:
         return len(self.choice) - 1
 
     def walk(self, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The path that each row of options selects, and its costs."""
+        """Return the path that each row of options selects, and its costs."""
         paths = np.full_like(genes, UNREACHED)
         costs = np.tile(self.fixed_cost, (len(genes), 1))
-        rows, nodes = np.arange(len(genes)), np.full(len(genes), self.root)
+        rows = np.arange(len(genes))
+        nodes = np.full(len(genes), self.root)
         while len(rows):
             choices = self.choice[nodes]
-            paths[rows, choices] = options = genes[rows, choices]
+            options = genes[rows, choices]
+            paths[rows, choices] = options
             costs[rows] += self.cost[nodes, options]
             nodes = self.child[nodes, options]
             rows, nodes = rows[nodes != END], nodes[nodes != END]
@@ -56,9 +58,10 @@ def build_diagram(
     charged: Sequence[Condition],
     costs: np.ndarray,
 ) -> Diagram:
-    """Choice i has `sizes[i]` options and is on the paths where `reached[i]` holds.
+    """Return the diagram of some choices and their costs.
 
-    A path pays `costs[j]`, once, when `charged[j]` holds.
+    Choice i has `sizes[i]` options and is on the paths where `reached[i]` holds. A path pays
+    `costs[j]`, once, when `charged[j]` holds.
     """
     if len(sizes) > MAX_CHOICES:
         raise RaynasError(
@@ -72,7 +75,8 @@ def build_diagram(
         if not ready:
             return END
         if (ready, waiting, unpaid) not in known:
-            choice, children, prices = ready[0], [], []
+            choice = ready[0]
+            children, prices = [], []
             for option in range(sizes[choice]):
                 opened, still_waiting = _settle(_decide(waiting, choice, option))
                 paid, still_unpaid = _settle(_decide(unpaid, choice, option))
@@ -95,7 +99,8 @@ def build_diagram(
     child = np.full((len(nodes), max(sizes)), END)
     cost = np.zeros((*child.shape, costs.shape[1]), costs.dtype)
     for index, (_, children, prices) in enumerate(nodes[1:], 1):
-        child[index, : len(children)], cost[index, : len(children)] = children, prices
+        child[index, : len(children)] = children
+        cost[index, : len(children)] = prices
     return Diagram(np.array([choice for choice, _, _ in nodes]), child, cost, costs[paid].sum(0))
 
 
@@ -104,6 +109,7 @@ def _pending(conditions: Sequence[Condition]) -> _Pending:
 
 
 def _decide(pending: _Pending, choice: int, option: int) -> _Pending:
+    """Return what is left of the clauses that can still hold once `choice` takes `option`."""
     return frozenset(
         (item, tuple(pair for pair in clause if pair[0] != choice))
         for item, clause in pending
@@ -112,6 +118,6 @@ def _decide(pending: _Pending, choice: int, option: int) -> _Pending:
 
 
 def _settle(pending: _Pending) -> tuple[list[int], _Pending]:
-    """The items whose condition now holds, and the clauses of the others."""
+    """Return the items whose condition now holds, and the clauses of the others."""
     met = {item for item, clause in pending if not clause}
     return sorted(met), frozenset(entry for entry in pending if entry[0] not in met)

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def non_dominated(objectives: np.ndarray) -> np.ndarray:
-    """The indices of the front of [points, objectives], all minimised.
+    """Return the indices of the Pareto front of [points, objectives], all minimised.
 
     They are ordered by the first objective. Of equal points, only the first is on the front.
     """

@@ -22,7 +22,10 @@ class Genotype(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Whatever precedes `Genotype(`, such as a name or a log's prefix, is ignored."""
+        """Return the genotype that the text holds.
+
+        Whatever precedes `Genotype(`, such as a name or a log's prefix, is ignored.
+        """
         if len(text) > _LONGEST or text.count("Genotype(") != 1:
             raise RaynasError(f"give one Genotype(...), in at most {_LONGEST:,} characters")
         try:
@@ -31,7 +34,7 @@ class Genotype(NamedTuple):
             raise RaynasError(f"the genotype is malformed: {error}") from None
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
             raise RaynasError("the genotype is malformed: something follows Genotype(...)")
-        given = [*zip(cls._fields, call.args, strict=False)]
+        given = list(zip(cls._fields, call.args, strict=False))
         given += [(str(keyword.arg), keyword.value) for keyword in call.keywords]
         if sorted(name for name, _ in given) != sorted(cls._fields) or len(call.args) > len(given):
             raise RaynasError(
@@ -45,7 +48,10 @@ class Genotype(NamedTuple):
 
     @classmethod
     def of(cls, architecture: Architecture) -> Self | None:
-        """None unless the architecture is a normal and a reduction cell with two inputs a node."""
+        """Return an architecture's genotype, or None if it has none.
+
+        It has one if it is a normal and a reduction cell, with two inputs for each node.
+        """
         edges: dict[str, list[tuple[int, int, str]]] = {kind: [] for kind in KINDS}
         for name, option in architecture.items():
             if match := re.fullmatch(r"(normal|reduce)\.(\d+)->(\d+)", name):
@@ -64,7 +70,7 @@ class Genotype(NamedTuple):
         return getattr(self, kind), getattr(self, f"{kind}_concat")
 
     def architecture(self) -> Architecture:
-        """In the `darts` space."""
+        """Return the genotype as an architecture of the `darts` space."""
         architecture = {}
         for kind in KINDS:
             steps, concat = self.cell(kind)
@@ -87,6 +93,7 @@ class Genotype(NamedTuple):
 
 
 def _listed(name: str, node: ast.expr) -> list[Any]:
+    """Return the values of a parsed list, tuple or range, without running any code."""
     try:
         match node:
             case ast.Call(func=ast.Name(id="list"), args=[inner]):
@@ -103,12 +110,14 @@ def _listed(name: str, node: ast.expr) -> list[Any]:
 
 
 def _checked(kind: str, steps: list[Any], concat: list[Any]) -> Steps:
+    """Return a cell's steps as tuples, or raise if they or `concat` are malformed."""
     if not steps or len(steps) % 2:
         raise RaynasError(f"the genotype's {kind} has {len(steps)} entries; each node needs two")
     for index, step in enumerate(steps):
         if not isinstance(step, tuple | list) or list(map(type, step)) != [str, int]:
             raise RaynasError(f"the genotype's {kind} has {step!r}, not ('operation', source)")
-        if not 0 <= step[1] < (node := index // 2 + 2):
+        node = index // 2 + 2
+        if not 0 <= step[1] < node:
             raise RaynasError(
                 f"node {node} of the genotype's {kind} cell reads {step[1]}, which is not before it"
             )

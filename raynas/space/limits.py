@@ -21,7 +21,7 @@ _GRID_POINTS = 2**14
 
 
 def parse_quantity(value: Any) -> Any:
-    """`50M`, `1.5 G` and `300k` as numbers. Anything else is left to the number parser."""
+    """Return `50M`, `1.5 G` or `300k` as a number, and anything else unchanged."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kMG])\s*", str(value), re.IGNORECASE)
     if not match:
         return value
@@ -30,8 +30,12 @@ def parse_quantity(value: Any) -> Any:
 
 
 def parse_milliseconds(value: Any) -> Any:
+    """Return `5ms`, `800us` or `1s` as a number of milliseconds, and anything else unchanged."""
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([mu\u00b5\u03bc]?)s\s*", str(value).lower())
-    return float(Decimal(match[1]).scaleb({"": 3, "m": 0}.get(match[2], -3))) if match else value
+    if not match:
+        return value
+    exponent = {"": 3, "m": 0}.get(match[2], -3)  # every other prefix spells micro
+    return float(Decimal(match[1]).scaleb(exponent))
 
 
 def format_quantity(value: float) -> str:
@@ -58,7 +62,7 @@ def _shown(name: str, cost: float) -> str:
 
 
 def _log_shares(space: Space) -> np.ndarray:
-    """[choices, options]: the log of each option's probability, up to a factor that all paths have.
+    """Return each option's log probability, [choices, options], up to a factor all paths have.
 
     Leaving that factor out gives exact zeros where every path meets a choice of equal options.
     """
@@ -86,9 +90,9 @@ class Feasible:
         self.space, self.limits = space, limits or Limits()
         diagram = space.diagram
         self._offered = np.arange(diagram.child.shape[1]) < space.sizes[diagram.choice, None]
-        cheapest, dearest = self._completions(np.min), self._completions(np.max)
+        cheapest, costliest = self._completions(np.min), self._completions(np.max)
         self.smallest = diagram.fixed_cost + cheapest[-1]
-        self.largest = diagram.fixed_cost + dearest[-1]
+        self.largest = diagram.fixed_cost + costliest[-1]
         given = self.limits.model_dump()
         names = space.cost_names
         self.bounds = np.array([(given[name] or np.inf) * UNITS.get(name, 1) for name in names])
@@ -120,7 +124,7 @@ class Feasible:
 
     @property
     def count(self) -> int:
-        """How many paths meet the limits. It is an estimate unless `count_is_exact`."""
+        """Return how many paths meet the limits. It is an estimate unless `count_is_exact`."""
         return self._counted[0]
 
     @property
@@ -132,17 +136,18 @@ class Feasible:
         if not len(self._slack):
             return self.space.size, True
         ways = self._count_ways(np.zeros_like(self._log_shares))
-        child, log_ways = self.space.diagram.child, partial(self._look_up, ways)
+        child = self.space.diagram.child
+        log_ways = partial(self._look_up, ways)
         count, exact = count_paths(child, self._offered, self._excess, self._slack, log_ways)
         return min(max(count, 1), self.space.size), exact
 
     def new_among(self, paths: np.ndarray, seen: Container[SpacePath]) -> list[SpacePath]:
-        """The distinct feasible ones that are not in `seen`."""
+        """Return the distinct feasible paths among `paths` that are not in `seen`."""
         within = paths[np.all(self.space.costs(paths) <= self.bounds, axis=1)]
         return [path for path in dict.fromkeys(as_paths(within)) if path not in seen]
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """[count, choices], drawn with replacement."""
+        """Return feasible paths, [count, choices], drawn with replacement."""
         paths = np.empty((0, len(self.space.choices)), np.int64)
         while len(paths) < count:  # more than once only where two limits leave dead ends
             paths = np.concatenate([paths, self._attempt(count, rng)])
@@ -151,7 +156,7 @@ class Feasible:
     def unseen(
         self, count: int, rng: np.random.Generator, seen: Container[SpacePath]
     ) -> list[SpacePath]:
-        """`count` distinct paths that are not in `seen`, or all that are left."""
+        """Return `count` distinct paths that are not in `seen`, or all that are left."""
         found: dict[SpacePath, None] = {}
         for _ in range(8):
             found |= {p: None for p in as_paths(self.sample(count + 16, rng)) if p not in seen}
@@ -161,18 +166,20 @@ class Feasible:
         return [*found, *islice(rest, count - len(found))]
 
     def largest_path(self, rng: np.random.Generator) -> SpacePath:
-        """The one whose live part has the most MACs, as far as climbing from samples finds."""
-        paths, leaders = as_paths(self.sample(256, rng)), None
+        """Return the path with the most live MACs that hill climbing from random samples finds."""
+        paths = as_paths(self.sample(256, rng))
+        leaders = None
         while True:
             sizes = self.space.live_macs(paths)
             best = [paths[row] for row in np.argsort(-sizes, kind="stable")[:8]]
             if best == leaders:
                 return best[0]
-            leaders, edits = best, self.space.mutate(self.space.rows(best * 16), rng)
+            leaders = best
+            edits = self.space.mutate(self.space.rows(best * 16), rng)
             paths = best + self.new_among(np.vstack([edits, self.space.mutate(edits, rng)]), best)
 
     def _completions(self, extreme: Any) -> np.ndarray:
-        """[nodes, costs]: the least or the most that the rest of a path can cost."""
+        """Return the least or the most that the rest of a path can cost, as [nodes, costs]."""
         diagram = self.space.diagram
         totals = np.zeros_like(diagram.cost[:, 0])
         for node in range(1, len(totals)):
@@ -181,12 +188,13 @@ class Feasible:
         return totals
 
     def _count_ways(self, log_shares: np.ndarray) -> np.ndarray:
-        """[nodes, *grid]: the log of the number of ways to finish with so many units to spend.
+        """Return the log of the number of ways to finish, by node and units left: [nodes, *grid].
 
         A way counts as the product of its options' shares, which are [nodes, options]. Costs are
         rounded down, so a count may be too high but never misses a path.
         """
-        child, grid = self.space.diagram.child, self._slack // self._unit + 1
+        child = self.space.diagram.child
+        grid = self._slack // self._unit + 1
         ways = np.full((len(child), *grid), -np.inf)
         ways[END] = 0
         for node, option in zip(*np.nonzero(self._offered[1:]), strict=True):
@@ -198,35 +206,40 @@ class Feasible:
         return ways
 
     def _log_weights(self, nodes: np.ndarray, slack: np.ndarray) -> np.ndarray:
-        """[nodes, options], -inf for an option that cannot lead to a feasible path."""
+        """Return log weights, [nodes, options], with -inf where no feasible path follows."""
         return self._look_up(self._log_ways, nodes, slack)
 
     def _look_up(self, table: np.ndarray, nodes: np.ndarray, slack: np.ndarray) -> np.ndarray:
-        """[nodes, options]: what a table from `_count_ways` holds for the rest of the path."""
+        """Return what a `_count_ways` table holds for the rest of the path: [nodes, options]."""
         left = slack[:, None] - self._excess[nodes]
         units = np.moveaxis(np.maximum(left, 0) // self._unit, -1, 0)
         ways = table[(self.space.diagram.child[nodes], *units)]
         return np.where(self._offered[nodes] & (left >= 0).all(-1), ways, -np.inf)
 
     def _preferences(self, nodes: np.ndarray, slack: np.ndarray, paths: np.ndarray) -> np.ndarray:
-        """The log weights by which these unfinished paths draw their next option."""
+        """Return the log weights by which these unfinished paths draw their next option."""
         return self._log_weights(nodes, slack) + self._log_shares[nodes]
 
     def _attempt(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw `count` paths, and return those that met no dead end."""
         diagram = self.space.diagram
         paths = np.full((count, len(self.space.choices)), UNREACHED)
-        nodes, slack = np.full(count, diagram.root), np.tile(self._slack, (count, 1))
+        nodes = np.full(count, diagram.root)
+        slack = np.tile(self._slack, (count, 1))
         alive = np.ones(count, bool)
-        while len(rows := np.flatnonzero(alive & (nodes != END))):
+        while True:
+            rows = np.flatnonzero(alive & (nodes != END))
+            if not len(rows):
+                return paths[alive]
             at = nodes[rows]
             weights = self._preferences(at, slack[rows], paths[rows])
             alive[rows] = np.isfinite(weights).any(1)
-            weights = np.exp(weights - np.nan_to_num(weights.max(1, keepdims=True))).cumsum(1)
-            options = (weights > rng.random((len(rows), 1)) * weights[:, -1:]).argmax(1)
+            largest = np.nan_to_num(weights.max(1, keepdims=True))
+            cumulative = np.exp(weights - largest).cumsum(1)
+            options = (cumulative > rng.random((len(rows), 1)) * cumulative[:, -1:]).argmax(1)
             paths[rows, diagram.choice[at]] = options
             slack[rows] -= self._excess[at, options]
             nodes[rows] = diagram.child[at, options]
-        return paths[alive]
 
     def _enumerate(self) -> Iterator[SpacePath]:
         diagram = self.space.diagram
@@ -238,11 +251,7 @@ class Feasible:
                 continue
             choice = diagram.choice[node]
             [weights] = self._log_weights(np.array([node]), slack[None])
-            stack += [
-                (
-                    diagram.child[node, o],
-                    slack - self._excess[node, o],
-                    (*path[:choice], o, *path[choice + 1 :]),
-                )
-                for o in np.flatnonzero(np.isfinite(weights)).tolist()
-            ]
+            for option in np.flatnonzero(np.isfinite(weights)).tolist():
+                left = slack - self._excess[node, option]
+                longer = (*path[:choice], option, *path[choice + 1 :])
+                stack.append((diagram.child[node, option], left, longer))

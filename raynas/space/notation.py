@@ -1,4 +1,4 @@
-"""An architecture from any of the forms in which people write one down."""
+"""Reading an architecture from any of the forms in which people write one down."""
 
 import json
 import re
@@ -10,12 +10,16 @@ from raynas.space.space import Architecture, Space
 
 
 def is_notation(text: str) -> bool:
-    """As opposed to the name of a file."""
+    """Return whether the text spells out an architecture, as opposed to naming a file."""
     return bool(re.match(r"\s*([{|]|\d+\s*$)", text)) or "Genotype(" in text
 
 
 def parse_architecture(text: str, space: Space) -> Architecture:
-    """JSON, a DARTS genotype, NAS-Bench-201's `|op~0|+|op~0|op~1|`, or a digit for each choice."""
+    """Return the architecture that the text describes.
+
+    The text is JSON, a DARTS genotype, NAS-Bench-201's `|op~0|+|op~0|op~1|`, or a digit for each
+    choice.
+    """
     text = text.strip()
     if text.startswith("{"):
         try:

@@ -34,7 +34,7 @@ class PriorSettings(Section):
 
 
 def dependency_graph(space: Space) -> nx.DiGraph:
-    """The paper's G', by index of choice: an edge of a cell follows the edges that feed it.
+    """Return the paper's G', by index of choice: a cell's edge follows the edges that feed it.
 
     Each node has its `states`. An edge that a node may drop has the state `absent`: the cell's zero
     option, or else one more. Choices outside cells are roots.
@@ -46,15 +46,25 @@ def dependency_graph(space: Space) -> nx.DiGraph:
         graph.remove_nodes_from(cell.input_choices)
         feeds = cell.graph.dependencies().edges
         graph.add_edges_from(sorted((cell.choices[a], cell.choices[b]) for a, b in feeds))
-        for node in map(graph.nodes.get, cell.choices if cell.graph.keep else ()):
-            node["absent"] = min(cell.zeros, default=len(node["states"]))
-            node["states"] += () if cell.zeros else ("none",)
+        if not cell.graph.keep:
+            continue
+        for index in cell.choices:
+            node = graph.nodes[index]
+            if cell.zeros:
+                node["absent"] = min(cell.zeros)
+            else:
+                node["absent"] = len(node["states"])
+                node["states"] += ("none",)
     return graph
 
 
 def states_on(graph: nx.DiGraph, choice: int, paths: np.ndarray) -> np.ndarray:
-    """UNREACHED remains only where there is no such state as absent."""
-    options, absent = paths[:, choice], graph.nodes[choice]["absent"]
+    """Return the state of a choice on each path.
+
+    An unreached choice has the state `absent`, or stays UNREACHED if it has no such state.
+    """
+    options = paths[:, choice]
+    absent = graph.nodes[choice]["absent"]
     return options if absent is None else np.where(options == UNREACHED, absent, options)
 
 
@@ -101,21 +111,25 @@ class Prior(BaseModel):
         settings: PriorSettings | None = None,
         about: str = "",
     ) -> Self:
-        """Eq. 6, from paths and their scores, of which higher is better."""
-        settings, graph = settings or PriorSettings(), dependency_graph(space)
+        """Return the prior that Eq. 6 makes of paths and their scores. Higher scores are better."""
+        settings = settings or PriorSettings()
+        graph = dependency_graph(space)
         values = np.asarray(scores, float)
-        best = np.argsort(-values, kind="stable")[: max(round(settings.top * len(values)), 1)]
-        weights, rows = np.ones(len(best)), space.rows(paths)[best]
+        count = max(round(settings.top * len(values)), 1)
+        best = np.argsort(-values, kind="stable")[:count]
+        rows = space.rows(paths)[best]
+        weights = np.ones(len(best))
         if settings.weighted:
             weights = 1.5 - (scipy.stats.rankdata(-values[best]) - 1) / max(len(best) - 1, 1)
-        hot = {
+        one_hot = {
             choice: states_on(graph, choice, rows)[:, None] == np.arange(len(states))
             for choice, states in graph.nodes("states")
         }
         marginals, transitions = {}, {}
         for choice, node in graph.nodes.items():
-            counts = weights @ hot[choice]
-            counts = counts if counts.any() else np.ones_like(counts)
+            counts = weights @ one_hot[choice]
+            if not counts.any():
+                counts = np.ones_like(counts)
             if not graph.pred[choice]:
                 marginals[node["name"]] = (
                     _sparse(counts, settings.threshold, node["absent"])
@@ -127,7 +141,7 @@ class Prior(BaseModel):
                 graph.nodes[parent]["name"]: [
                     # After an option that no good network has, the edge goes by its own counts.
                     _sparse(row if row.any() else counts, settings.threshold, node["absent"])
-                    for row in (hot[parent].T * weights) @ hot[choice]
+                    for row in (one_hot[parent].T * weights) @ one_hot[choice]
                 ]
                 for parent in graph.pred[choice]
             }
@@ -162,27 +176,39 @@ class Prior(BaseModel):
         return self.model_dump_json(indent=1).encode()
 
     def check(self, graph: nx.DiGraph) -> None:
-        """That it is for the space with this dependency graph."""
+        """Raise unless the prior is for the space with this dependency graph."""
         ours = {node["name"]: choice for choice, node in graph.nodes.items()}
-        problems = [f"it has no choice {name!r}" for name in ours if name not in self.options]
-        problems += [f"the space has no choice {n!r}" for n in self.options if n not in ours]
-        for name, choice in ours.items() if not problems else ():
-            parents = {graph.nodes[parent]["name"] for parent in graph.pred[choice]}
-            if self.options[name] != list(states := graph.nodes[choice]["states"]):
-                problems.append(
+
+        def mismatch(problem: str) -> RaynasError:
+            return RaynasError(f"the prior is for another space: {problem}")
+
+        for name in ours:
+            if name not in self.options:
+                raise mismatch(f"it has no choice {name!r}")
+        for name in self.options:
+            if name not in ours:
+                raise mismatch(f"the space has no choice {name!r}")
+        for name, choice in ours.items():
+            states = graph.nodes[choice]["states"]
+            if self.options[name] != list(states):
+                raise mismatch(
                     f"its {name!r} has the options {', '.join(self.options[name])}, and the "
                     f"space's has {', '.join(states)}"
                 )
-            elif name not in self.marginals and self.transitions[name].keys() != parents:
-                problems.append(f"other edges feed its {name!r} than the space's")
-        if problems:
-            raise RaynasError(f"the prior is for another space: {problems[0]}")
+            parents = {graph.nodes[parent]["name"] for parent in graph.pred[choice]}
+            if name not in self.marginals and self.transitions[name].keys() != parents:
+                raise mismatch(f"other edges feed its {name!r} than the space's")
 
 
 def _sparse(counts: np.ndarray, threshold: float, absent: int | None) -> list[float]:
-    """Normalised. Most edges of a large cell are absent, so the threshold is among the others."""
-    row, present = counts / counts.sum(), np.arange(len(counts)) != absent
+    """Return the counts as probabilities, with those below the threshold set to 0.
+
+    Most edges of a large cell are absent, so the threshold applies among the other states.
+    """
+    row = counts / counts.sum()
+    present = np.arange(len(counts)) != absent
     if share := row[present].sum():
-        kept = row[present] * (row[present] >= min(threshold * share - 1e-12, row[present].max()))
+        cutoff = min(threshold * share - 1e-12, row[present].max())
+        kept = np.where(row[present] >= cutoff, row[present], 0)
         row[present] = kept / kept.sum() * share
     return row.clip(0, 1).tolist()

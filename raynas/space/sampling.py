@@ -20,7 +20,7 @@ def paths_in_a_step(sampling: Sampling, space: Space) -> int:
 def training_paths(
     sampling: Sampling, steps: int, feasible: Feasible, shrunk: Shrunk, rng: np.random.Generator
 ) -> list[SpacePath]:
-    """`paths_in_a_step` for each step, from the shrunk space (PDNAS, Eq. 9).
+    """Return `paths_in_a_step` paths for each step, from the shrunk space (PDNAS, Eq. 9).
 
     Large paths need more steps to converge, so `size` draws in proportion to the live MACs.
     """
@@ -42,12 +42,14 @@ def training_paths(
     # the discriminator rule out gives its place to one that they allow.
     width = paths_in_a_step(sampling, space)
     turns = np.tile(np.arange(width)[:, None], (steps, 1, len(space.choices)))
-    genes = (
-        rng.permuted(turns, axis=1) + rng.integers(space.sizes, size=turns[:, :1].shape)
-    ) % space.sizes
+    shuffled = rng.permuted(turns, axis=1)
+    offsets = rng.integers(space.sizes, size=(steps, 1, len(space.choices)))
+    genes = (shuffled + offsets) % space.sizes
     paths = as_paths(space.complete(genes.reshape(-1, len(space.choices)), rng))
     allowed = np.asarray((space.costs(paths) <= feasible.bounds).all(1))
     if shrunk.scores:
         allowed &= (shrunk.scores(paths) > 0) | (rng.random(len(paths)) < shrunk.epsilon)
-    others = iter(draw(int((~allowed).sum())) if not allowed.all() else ())
+    if allowed.all():
+        return paths
+    others = iter(draw(int((~allowed).sum())))
     return [path if kept else next(others) for path, kept in zip(paths, allowed, strict=True)]

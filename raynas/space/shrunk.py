@@ -7,12 +7,15 @@ import numpy as np
 
 from raynas.space.space import SpacePath
 
-ROUNDS = 16  # batches of candidates to look through before the highest-scored serve
+ROUNDS = 16  # batches of candidates to look through before taking the best rejected ones
 
 
 @dataclass(frozen=True)
 class Shrunk:
-    """`scores` gives a discriminator's logits, positive for a good path; None keeps every path."""
+    """The part of a space that a discriminator keeps.
+
+    `scores` gives the discriminator's logits, positive for a good path; None keeps every path.
+    """
 
     scores: Callable[[list[SpacePath]], np.ndarray] | None = None
     epsilon: float = 0.0
@@ -20,9 +23,10 @@ class Shrunk:
     def pick(
         self, batches: Iterable[list[SpacePath]], count: int, rng: np.random.Generator
     ) -> list[SpacePath]:
-        """Eq. 9: each pick is the next good candidate or, with probability epsilon, just the next.
+        """Return `count` paths from the batches of candidates, by Eq. 9.
 
-        If the batches run out first, the highest-scored of the rejected candidates serve.
+        Each pick is the next good candidate or, with probability epsilon, just the next. If the
+        batches run out first, the highest-scored of the rejected candidates fill the gap.
         """
         unscreened = rng.binomial(count, self.epsilon) if self.scores else count
         picked: list[SpacePath] = []
@@ -30,7 +34,8 @@ class Shrunk:
         for batch in batches:
             free = max(unscreened - len(picked), 0)
             picked += batch[:free]
-            if self.scores and (rest := batch[free:]):
+            rest = batch[free:]
+            if self.scores and rest:
                 for path, score in zip(rest, self.scores(rest), strict=True):
                     if score > 0:
                         picked.append(path)

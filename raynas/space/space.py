@@ -35,7 +35,10 @@ def as_paths(rows: np.ndarray) -> list[SpacePath]:
 
 
 class Space:
-    """A path pays each of the `charges`, a row of costs, whose condition holds on it."""
+    """Named choices and a cost table.
+
+    A path pays each of the `charges`, a row of costs, whose condition holds on it.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Space:
         cost_names: tuple[str, ...] = COSTS,
     ) -> None:
         self.cost_names = cost_names
-        self.charges = charges = dict(charges or {})
+        self.charges = dict(charges or {})
         self.choices = tuple(choices)
         self.cells = tuple(cells)
         self.sizes = np.array([len(choice.options) for choice in choices])
@@ -53,13 +56,13 @@ class Space:
         self.diagram = build_diagram(
             self.sizes.tolist(),
             [choice.reached for choice in choices],
-            list(charges),
-            np.array(list(charges.values()), np.int64).reshape(-1, len(cost_names)),
+            list(self.charges),
+            np.array(list(self.charges.values()), np.int64).reshape(-1, len(cost_names)),
         )
 
     @property
     def size(self) -> int:
-        """The number of distinct paths."""
+        """Return the number of distinct paths."""
         counts = [1]
         for choice, children in zip(self.diagram.choice[1:], self.diagram.child[1:], strict=True):
             counts.append(sum(counts[child] for child in children[: self.sizes[choice]]))
@@ -69,11 +72,11 @@ class Space:
         return np.asarray(paths, np.int64).reshape(-1, len(self.choices))
 
     def costs(self, paths: ArrayLike) -> np.ndarray:
-        """[paths, costs] of the stand-alone networks, dead edges included."""
+        """Return the costs of the stand-alone networks, [paths, costs], dead edges included."""
         return self.diagram.walk(self.rows(paths))[1]
 
     def pruned(self, paths: ArrayLike) -> np.ndarray:
-        """The paths with zeros on the edges that no input feeds or no output needs."""
+        """Return the paths with zeros on the edges that no input feeds or no output needs."""
         rows = self.rows(paths).copy()
         for cell in self.cells:
             if cell.zeros:
@@ -84,11 +87,11 @@ class Space:
         return rows
 
     def live_macs(self, paths: ArrayLike) -> np.ndarray:
-        """A path's size: the MACs that can bear on its output."""
+        """Return each path's size: the MACs that can affect its output."""
         return self.costs(self.pruned(paths))[:, 0]
 
     def columns(self, paths: ArrayLike) -> dict[str, np.ndarray]:
-        """Each cost of the paths, by name and in the units that users see."""
+        """Return each cost of the paths, by name and in the units that users see."""
         columns = zip(self.cost_names, self.costs(paths).T, strict=True)
         return {name: column / UNITS[name] if name in UNITS else column for name, column in columns}
 
@@ -96,14 +99,14 @@ class Space:
         return {name: column.item() for name, column in self.columns(path).items()}
 
     def with_latency(self, charges: Iterable[tuple[Condition, float]]) -> "Space":
-        """`charges` are in milliseconds."""
+        """Return the space with latency as a further cost. `charges` are in milliseconds."""
         table = {when: np.append(cost, 0) for when, cost in self.charges.items()}
         for when, milliseconds in charges:
             table[when][-1] += round(milliseconds * UNITS[LATENCY])
         return Space(self.choices, table, self.cells, (*self.cost_names, LATENCY))
 
     def complete(self, genes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Turn edited paths into paths: draw the newly reached choices, and clear the unreached."""
+        """Return valid paths from edited ones: draw newly reached choices, and clear unreached."""
         drawn = rng.integers(self.sizes, size=genes.shape)
         for column, choice in zip(drawn.T, self.choices, strict=True):
             if choice.odds:
@@ -111,9 +114,9 @@ class Space:
         return self.diagram.walk(np.where(genes == UNREACHED, drawn, genes))[0]
 
     def mutate(self, paths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each path with another option in one of its choices: an edit distance of 1.
+        """Return each path with another option in one of its choices: an edit distance of 1.
 
-        In a range, a step's length is log-uniform, so that both nudges and leaps are common.
+        In a range, a step's length is log-uniform, so that both small and large steps are common.
         """
         rows = np.arange(len(paths))
         editable = (paths != UNREACHED) & (self.sizes > 1)
@@ -128,11 +131,11 @@ class Space:
         return self.complete(edited, rng)
 
     def one_hot(self, paths: ArrayLike) -> np.ndarray:
-        """[paths, choices, options]; an unreached choice is all zeros."""
+        """Return one-hot codes, [paths, choices, options]. An unreached choice is all zeros."""
         return (self.rows(paths)[..., None] == np.arange(self.sizes.max())).astype(np.float32)
 
     def canonical(self, path: SpacePath) -> SpacePath:
-        """The path without its zero and dead edges: equal for paths that compute the same."""
+        """Return the path without zero and dead edges: equal for paths that compute the same."""
         options = list(path)
         for cell in self.cells:
             live = cell.live(path)
@@ -149,7 +152,7 @@ class Space:
         }
 
     def path(self, architecture: Mapping[str, str]) -> SpacePath:
-        """The inverse of `architecture`. Options given for unreached choices are ignored."""
+        """Return the path of an architecture. Options given for unreached choices are ignored."""
         index = {choice.name: i for i, choice in enumerate(self.choices)}
         genes = [0] * len(index)
         for name, option in architecture.items():

@@ -28,9 +28,9 @@ class Folder:
             )
 
     def inside(self, name: str) -> "Folder":
-        base, mark, options = (
-            self._uri.partition("?") if "://" in self._uri else (self._uri, "", "")
-        )
+        if "://" not in self._uri:
+            return Folder(f"{self._uri.rstrip('/')}/{name}")
+        base, mark, options = self._uri.partition("?")
         return Folder(f"{base.rstrip('/')}/{name}{mark}{options}")
 
     def location_of(self, name: str) -> str:

@@ -20,19 +20,21 @@ import psutil
 from raynas.errors import RaynasError
 from raynas.store.folder import Folder
 
-RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 30.0
+RENEW_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
 
 _held: set[str] = set()  # the tokens of this process's leases
 
 
 def latest_lease(folder: Folder) -> tuple[int, dict[str, Any]]:
-    """Its epoch (0 if there is none), and its holder together with the holder's last renewal."""
+    """Return the latest lease's epoch (0 if there is none), and its holder and last renewal."""
     names = folder.list("leases")
     epochs = [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
     if not epochs:
         return 0, {"released": True}
     lease: dict[str, Any] = {}
-    for name in (name for name in names if name.startswith(f"{epochs[-1]:08d}.")):
+    files = [name for name in names if name.startswith(f"{epochs[-1]:08d}.")]
+    for name in files:
         for _ in range(3):  # it may be in the middle of being written
             with suppress(ValueError):
                 lease |= json.loads(folder.read(f"leases/{name}"))
@@ -42,7 +44,7 @@ def latest_lease(folder: Folder) -> tuple[int, dict[str, Any]]:
 
 
 def has_ended(lease: dict[str, Any]) -> bool:
-    """Whether its holder released it, or ran on this machine and is dead."""
+    """Return whether the lease's holder released it, or ran on this machine and is dead."""
     if lease.get("released"):
         return True
     if lease.get("process_table") != _process_table():
@@ -67,15 +69,21 @@ class Lease:
     """A context that owns the run. `status` is published with each renewal."""
 
     def __init__(self, folder: Folder, status: dict[str, Any]) -> None:
-        self._folder, self._token = folder, uuid4().hex
+        self._folder = folder
+        self._token = uuid4().hex
         self._stop = threading.Event()
-        self._renewer = threading.Thread(target=self._keep, daemon=True)
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
         self._status = status
 
     def __enter__(self) -> Self:
         self._name = f"leases/{self._await_vacancy() + 1:08d}"
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
-        holder |= {"process_table": _process_table(), "renewed": time.time()}
+        holder = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "token": self._token,
+            "process_table": _process_table(),
+            "renewed": time.time(),
+        }
         _held.add(self._token)
         try:
             self._folder.create(f"{self._name}.json", json.dumps(holder).encode())
@@ -93,8 +101,12 @@ class Lease:
         _held.remove(self._token)
 
     def _await_vacancy(self) -> int:
-        """Expiry is judged by watching for a renewal, so the machines' clocks need not agree."""
-        first, began = latest_lease(self._folder), time.monotonic()
+        """Wait until the latest lease has ended or expired, and return its epoch.
+
+        Expiry is judged by watching for a renewal, so the machines' clocks need not agree.
+        """
+        first = latest_lease(self._folder)
+        began = time.monotonic()
         epoch, lease = first
         while not has_ended(lease) and time.monotonic() - began < EXPIRY_SECONDS:
             if (epoch, lease) != first:
@@ -106,7 +118,7 @@ class Lease:
             epoch, lease = latest_lease(self._folder)
         return epoch
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._stop.wait(RENEW_SECONDS):
             with suppress(RaynasError):  # the next commit reports a store that stays away
                 self._renew()

@@ -6,7 +6,7 @@ from raynas.errors import RaynasError
 
 
 class ConditionalWriter:
-    """Takes the credentials and options of a `pyarrow.fs` URI, or else AWS's usual ones."""
+    """An S3 client with the credentials and options of a `pyarrow.fs` URI, or AWS's defaults."""
 
     def __init__(self, uri: str, region: str) -> None:
         try:
@@ -33,7 +33,8 @@ class ConditionalWriter:
         try:
             self._client.put_object(Bucket=bucket, Key=key, Body=content, IfNoneMatch="*")
         except ClientError as error:
-            taken = error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412)
-            raise (FileExistsError if taken else OSError)(str(error)) from None
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412):
+                raise FileExistsError(str(error)) from None
+            raise OSError(str(error)) from None
         except BotoCoreError as error:
             raise OSError(str(error)) from None

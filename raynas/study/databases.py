@@ -22,17 +22,20 @@ class Database:
     dataset: Dataset
 
     def split(self, protocol: Protocol, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of the templates, which also train, and of the probes.
+        """Return the rows of the templates, which also train, and the rows of the probes.
 
         Templates are the first session's images, or the `most` first of each identity's. `mixed`
         moves each identity's first later image to them.
         """
-        labels, first = self.dataset.images.labels, self.dataset.splits == TRAIN
+        labels = self.dataset.images.labels
+        first = self.dataset.splits == TRAIN
         groups = 2 * labels + first
-        order, place = np.argsort(groups, kind="stable"), np.empty(len(labels), int)
+        order = np.argsort(groups, kind="stable")
+        place = np.empty(len(labels), int)  # among its identity's first or later images
         place[order] = np.arange(len(labels)) - np.searchsorted(groups[order], groups[order])
         moved = ~first & (place == 0) & (protocol == "mixed")
-        if not (probes := ~first & ~moved).any():
+        probes = ~first & ~moved
+        if not probes.any():
             raise RaynasError(
                 f"{self.name} has one later image of each identity, so `mixed` leaves none to test"
             )
@@ -41,7 +44,10 @@ class Database:
 
 
 def open_databases(given: Sequence[DataSettings]) -> Iterator[Database]:
-    """Each is named for its folder or file, and if two would share that, for its parent's too."""
+    """Yield the databases, each named for its folder or file.
+
+    If two would share a name, it also includes the parent folder's.
+    """
     parts = {
         (data.source, layout): data.model_copy(update={"layout": layout})
         for data in given
@@ -49,13 +55,19 @@ def open_databases(given: Sequence[DataSettings]) -> Iterator[Database]:
     }
 
     def name(source: str, layout: str, depth: int) -> str:
-        path, variant = Path(source), "" if "{" in layout else layout.partition(":")[2]
-        path = path.with_suffix("") if path.is_file() else path
+        path = Path(source)
+        if path.is_file():
+            path = path.with_suffix("")
+        variant = "" if "{" in layout else layout.partition(":")[2]
         detail = layout if depth > 2 else variant.upper()
         return f"{'/'.join(path.parts[-depth:])} {detail}".strip()
 
-    for key, settings in parts.items():
-        depth = next(
-            (d for d in (1, 2) if Counter(name(*k, d) for k in parts)[name(*key, d)] == 1), 99
-        )
-        yield Database(name(*key, depth), settings, load_database(settings))
+    def distinct_name(source: str, layout: str) -> str:
+        for depth in (1, 2):
+            names = Counter(name(*key, depth) for key in parts)
+            if names[name(source, layout, depth)] == 1:
+                return name(source, layout, depth)
+        return name(source, layout, 99)  # the whole path
+
+    for (source, layout), settings in parts.items():
+        yield Database(distinct_name(source, layout), settings, load_database(settings))

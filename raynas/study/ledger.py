@@ -19,7 +19,10 @@ def is_study(folder: Folder) -> bool:
 
 
 class Ledger:
-    """Requests only add rows. Each has its `settings`, its `method` and its rows."""
+    """A study's requests and finished rows.
+
+    Requests only add rows. Each has its `settings`, its `method` and its rows.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -31,7 +34,7 @@ class Ledger:
             raise RaynasError(f"{folder.location} is not empty; choose a new folder for the study")
 
     def check(self, method: dict[str, Any], wanted: list[Row]) -> None:
-        """That earlier rows can stand beside these."""
+        """Raise if stored rows have another method, or another model or database of one name."""
         for request in self.requests:
             for name, value in request["method"].items():
                 if method[name] != value and self._rows:
@@ -42,7 +45,8 @@ class Ledger:
         for key in KEYS[:2]:
             signatures = {row[key]: row[f"{key}_signature"] for row in wanted}
             for row in self._rows.values():
-                if signatures.get(row[key], before := row[f"{key}_signature"]) != before:
+                before = row[f"{key}_signature"]
+                if signatures.get(row[key], before) != before:
                     raise RaynasError(
                         f"the {key} {row[key]} is not the one that {self.folder.location} holds "
                         "results for; rename it, or choose a new folder"
@@ -72,7 +76,7 @@ class Ledger:
         return list({tuple(key): None for request in self.requests for key in request["rows"]})
 
     def results(self) -> pa.Table:
-        """In the order in which they were asked for."""
+        """Return the finished rows, in the order in which they were asked for."""
         table = pa.Table.from_pylist([self._rows[key] for key in self.asked() if self.has(*key)])
         return table.select([name for name in table.column_names if "signature" not in name])
 
@@ -83,7 +87,9 @@ class Ledger:
                 entry = json.loads(self.folder.read(f"{kind}/{name}"))
             except ValueError:
                 continue  # its writer died
-            entries = [entry] if entry.get("first") else [*entries, entry]
+            if entry.get("first"):
+                entries.clear()
+            entries.append(entry)
         return entries
 
 

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -35,9 +36,10 @@ class Table:
     intervals: list[list[str]]  # beside each cell below it
 
     def as_csv(self) -> str:
-        """A name that a spreadsheet would take for a formula gets an apostrophe."""
+        """Return the table as CSV. A name that would read as a formula gets an apostrophe."""
         safe = ([re.sub(r"^(?=\s*[=+\-@])", "'", cell) for cell in row] for row in self.cells)
-        csv.writer(text := io.StringIO()).writerows(safe)
+        text = io.StringIO()
+        csv.writer(text).writerows(safe)
         return "\ufeff" + text.getvalue()  # by which Excel knows UTF-8
 
     def as_markdown(self) -> str:
@@ -53,10 +55,25 @@ class Table:
                 r"\begin{table}",
                 rf"\caption{{{self.title.translate(escapes)}}}",
                 rf"\begin{{tabular}}{{lll{'r' * (len(self.cells[0]) - 3)}}}",
-                *(r"\hline", lines[0], r"\hline", *lines[1:], r"\hline"),
-                *(r"\end{tabular}", r"\end{table}", ""),
+                r"\hline",
+                lines[0],
+                r"\hline",
+                *lines[1:],
+                r"\hline",
+                r"\end{tabular}",
+                r"\end{table}",
+                "",
             ]
         )
+
+
+def _entry(row: dict[str, Any] | None, measure: str) -> tuple[str, str]:
+    """Return a row's measure and its interval as percentages, or blanks if there is no row."""
+    if row is None:
+        return "", ""
+    digits = 4 if measure.startswith("eer") else 2
+    value, low, high = (f"{100 * row[measure + end]:.{digits}f}" for end in ("", "_low", "_high"))
+    return value, f"{low} to {high}"
 
 
 def tables(results: pa.Table) -> Iterator[Table]:
@@ -66,23 +83,13 @@ def tables(results: pa.Table) -> Iterator[Table]:
         models = {model: row for (model, _), row in rows.items()}
         databases = list(dict.fromkeys(database for _, database in rows))
         for measure, title in TITLES.items():
-            digits = 4 if measure.startswith("eer") else 2
-            cells, intervals = [["Model", "Pretrained", "Approximate", *databases]], []
+            cells = [["Model", "Pretrained", "Approximate", *databases]]
+            intervals = []
             for model, about in models.items():
-                flags = ("yes" if about[name] else "no" for name in ("pretrained", "approximate"))
-                values, lows, highs = (
-                    [
-                        f"{100 * rows[model, d][measure + end]:.{digits}f}"
-                        if (model, d) in rows
-                        else ""
-                        for d in databases
-                    ]
-                    for end in ("", "_low", "_high")
-                )
-                cells.append([model, *flags, *values])
-                intervals.append(
-                    [""] * 3 + [a and f"{a} to {b}" for a, b in zip(lows, highs, strict=True)]
-                )
+                flags = ["yes" if about[name] else "no" for name in ("pretrained", "approximate")]
+                entries = [_entry(rows.get((model, database)), measure) for database in databases]
+                cells.append([model, *flags, *(value for value, _ in entries)])
+                intervals.append(["", "", "", *(interval for _, interval in entries)])
             cells = [[" ".join(cell.split()) for cell in row] for row in cells]
             heading = f"{title.format(far=everything[0]['far'])}, {protocol} protocol"
             yield Table(f"{measure}-{protocol}", heading, cells, intervals)

@@ -101,7 +101,7 @@ def flow(
     outputs: Sequence[int],
     zero: Zero,
 ) -> Tensor:
-    """Run edges in topological order. A node that none of them feeds is zero."""
+    """Run edges in topological order, and return the outputs. A node that none feeds is zero."""
     nodes = dict(enumerate(inputs))
 
     def value(node: int) -> Tensor:
@@ -110,4 +110,6 @@ def flow(
     for (source, target), operation in edges:
         result = operation(value(source))
         nodes[target] = nodes[target] + result if target in nodes else result
-    return torch.cat([value(n) for n in outputs], 1) if len(outputs) > 1 else value(outputs[0])
+    if len(outputs) == 1:
+        return value(outputs[0])
+    return torch.cat([value(node) for node in outputs], 1)

@@ -1,4 +1,4 @@
-"""From a probed network to its space: names, ties, nesting and the cost table."""
+"""Finding the space of a probed network: names, ties, nesting and the cost table."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -68,10 +68,12 @@ class Discovery:
                 self._visit(child, prefix + name, held)
 
     def _visit_cell(self, cell: Cell, place: str, held: Condition) -> None:
-        name, graph = self._names.setdefault(cell, cell.key or place or "network"), cell.graph
+        name = self._names.setdefault(cell, cell.key or place or "network")
+        graph = cell.graph
         if not cell.edges:
             raise RaynasError(f"the network never runs the Cell at {place!r}; remove it")
-        input_sets, choices, options_by_edge = graph.input_sets(), [], []
+        input_sets = graph.input_sets()
+        choices, options_by_edge = [], []
         input_choices: dict[int, int] = {}
         for (source, target), edge in zip(graph.edges, cell.edges, strict=True):
             assert isinstance(edge, Choice)

@@ -21,7 +21,7 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Slot:
-    """Where a domain stood. Its options may hold further slots."""
+    """The place of a domain in the `param_space`. Its options may hold further slots."""
 
     choice: int
     options: list[Any]
@@ -29,9 +29,10 @@ class _Slot:
 
 
 class ConfigSpace:
-    """`objects` are what the placeholders in `param_space` stand for.
+    """A `param_space` as a space, with the translation between its configs and paths.
 
-    The choices of `network` come first, and go into a config under "architecture".
+    `objects` are what the placeholders in `param_space` stand for. The choices of `network` come
+    first, and go into a config under "architecture".
     """
 
     def __init__(
@@ -56,13 +57,16 @@ class ConfigSpace:
             self.space = Space(self._choices)
 
     def without_objects(self) -> Self:
-        """For saving: they may be large, and Tune asks for them again when it restores."""
+        """Return a copy to save, without the objects that the placeholders stand for.
+
+        They may be large, and Tune asks for them again when it restores.
+        """
         light = copy.copy(self)
         light._objects = {}
         return light
 
     def config(self, path: SpacePath, *, real: bool = False) -> Config:
-        """For Tune, or with `real` objects in place of its placeholders."""
+        """Return a path's config for Tune, or with `real` objects in place of its placeholders."""
 
         def fill(node: Any) -> Any:
             if isinstance(node, _Slot):
@@ -77,12 +81,13 @@ class ConfigSpace:
         return config
 
     def locate(self, config: Mapping[str, Any], *, strict: bool = True) -> tuple[SpacePath, Config]:
-        """The path nearest to a user's config, and that config, exactly, as Tune wants it.
+        """Return the path nearest to a user's config, and that exact config as Tune wants it.
 
         Unless `strict`, top-level entries that the space does not search are ignored.
         """
         genes = dict.fromkeys(range(len(self._choices)), UNREACHED)
-        config, extra = dict(config), {}
+        config = dict(config)
+        extra = {}
         if self._network:
             extra[ARCHITECTURE] = config.pop(ARCHITECTURE, {})
             genes |= enumerate(self._network.path(extra[ARCHITECTURE]))
@@ -92,9 +97,8 @@ class ConfigSpace:
         return tuple(genes.values()), exact
 
     def _parse(self, node: Any, name: str, clause: Clause) -> Any:
-        if (isinstance(node, dict) and "grid_search" in node) or isinstance(
-            getattr(node, "sampler", None), Grid
-        ):
+        is_grid_dict = isinstance(node, dict) and "grid_search" in node
+        if is_grid_dict or isinstance(getattr(node, "sampler", None), Grid):
             raise RaynasError(
                 f"{name!r} is a grid_search, which a searcher cannot steer; use tune.choice, and "
                 "num_samples=-1 to try every value"
@@ -139,7 +143,7 @@ class ConfigSpace:
         return _Slot(choice, options, domain)
 
     def _label(self, node: Any) -> str | None:
-        """A name that equal options of different choices share, the same in every process."""
+        """Return a name that equal options of different choices share, in every process."""
         node = self._real(node)
         if node is None or isinstance(node, str | int | float | np.generic):
             return repr(node)
@@ -157,17 +161,20 @@ class ConfigSpace:
             return node
         if not _is_container(value) or isinstance(value, dict) != isinstance(node, dict):
             raise RaynasError(f"{name!r} is {value!r}, but the space has a {type(node).__name__}")
-        given, expected, matched = dict(_children(value)), dict(_children(node)), {}
-        for key in given.keys() - expected.keys():
+        given, expected = dict(_children(value)), dict(_children(node))
+        if unknown := given.keys() - expected.keys():
+            key = next(iter(unknown))
             raise RaynasError(
                 f"the space has no {_join(name, key)!r}; {suggest(key, map(str, expected))}"
             )
+        matched = {}
         for key, child in expected.items():
-            if key not in given and (_has_slot(child) or not isinstance(node, dict)):
+            if key in given:
+                matched[key] = self._match(child, given[key], _join(name, key), genes)
+            elif _has_slot(child) or not isinstance(node, dict):
                 raise RaynasError(f"no value is given for {_join(name, key)!r}")
-            matched[key] = (
-                self._match(child, given[key], _join(name, key), genes) if key in given else child
-            )
+            else:
+                matched[key] = child
         return _rebuilt(node, matched)
 
     def _match_slot(self, slot: _Slot, value: Any, name: str, genes: dict[int, int]) -> Any:
@@ -198,9 +205,9 @@ class ConfigSpace:
         first, second = self._real(first), self._real(second)
         if _is_container(first) and _is_container(second):
             ours, theirs = dict(_children(first)), dict(_children(second))
-            return ours.keys() == theirs.keys() and all(
-                self.equal(ours[k], theirs[k]) for k in ours
-            )
+            if ours.keys() != theirs.keys():
+                return False
+            return all(self.equal(ours[key], theirs[key]) for key in ours)
         if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
             return np.array_equal(first, second)
         if type(first) is type(second) and type(first).__eq__ is object.__eq__:

@@ -23,14 +23,14 @@ def parse_goals(metric: Names, mode: Names) -> dict[str, str]:
 
 
 def objectives_of(result: Mapping[str, Any], goals: Mapping[str, str]) -> list[float]:
-    """NaN for a metric that the result lacks."""
-    flat, objectives = flatten_dict(dict(result)), []
+    """Return a result's metrics as objectives to minimise, with NaN for one that it lacks."""
+    flat = flatten_dict(dict(result))
+    objectives = []
     for metric, mode in goals.items():
         value = flat.get(metric)
+        sign = -1 if mode == "max" else 1
         try:
-            objectives.append(
-                math.nan if value is None else float(value) * (-1 if mode == "max" else 1)
-            )
+            objectives.append(math.nan if value is None else sign * float(value))
         except (TypeError, ValueError):
             raise RaynasError(f"metric {metric!r} must be a number, not {value!r}") from None
     return objectives

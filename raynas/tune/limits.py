@@ -14,13 +14,14 @@ from raynas.tune.config_space import Config, ConfigSpace
 
 
 class ConfigLimits:
+    """Upper bounds on a config's costs. `tabled` names the costs that the space's table holds."""
+
     def __init__(
         self,
         bounds: Mapping[str, float | str],
         cost: Callable[[Config], Mapping[str, float]] | None,
         tabled: tuple[str, ...],
     ) -> None:
-        """`tabled` names the costs that the space's table holds."""
         numbers = {n: parse_milliseconds(b) if n == LATENCY else b for n, b in bounds.items()}
         try:
             self._bounds = TypeAdapter(dict[str, Quantity]).validate_python(numbers)
@@ -40,7 +41,7 @@ class ConfigLimits:
         return f"the limits {self._bounds}"
 
     def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[SpacePath], float]]:
-        """The paths within the table's limits, and how far a path is over the others."""
+        """Return the paths within the table's limits, and a path's excess over the other limits."""
         return Feasible(configs.space, self._tabled), partial(self._excess, configs)
 
     def _excess(self, configs: ConfigSpace, path: SpacePath) -> float:

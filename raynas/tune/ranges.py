@@ -13,11 +13,12 @@ LEVELS = 1025
 
 
 def range_values(name: str, domain: Float | Integer) -> tuple[list[float], tuple[float, ...]]:
-    """The domain's values, and where each lies in its distribution, from 0 to 1.
+    """Return the domain's values, and where each lies in its distribution, from 0 to 1.
 
     A domain with more than LEVELS values is represented by so many of its quantiles.
     """
-    (sampler, step), whole = _sampler_and_step(domain), isinstance(domain, Integer)
+    sampler, step = _sampler_and_step(domain)
+    whole = isinstance(domain, Integer)
     low, high = domain.lower, domain.upper
     if whole and step == 1:
         high -= 1  # randint leaves out its upper bound, and qrandint with q > 1 does not
@@ -51,11 +52,12 @@ def range_values(name: str, domain: Float | Integer) -> tuple[list[float], tuple
 
 
 def range_odds(domain: Float | Integer, values: list[float]) -> tuple[float, ...] | None:
-    """How often Tune draws each of `range_values`, or None if they are equally likely.
+    """Return how often Tune draws each of `range_values`, or None if they are equally likely.
 
     Tune rounds an integer down to its step, and a float to the nearest step.
     """
-    (sampler, step), whole = _sampler_and_step(domain), isinstance(domain, Integer)
+    sampler, step = _sampler_and_step(domain)
+    whole = isinstance(domain, Integer)
     even = not isinstance(sampler, LogUniform | Normal) and (whole or len(values) == LEVELS)
     if even or not step or len(values) == 1:
         return None
@@ -69,15 +71,15 @@ def range_odds(domain: Float | Integer, values: list[float]) -> tuple[float, ...
 
 
 def _sampler_and_step(domain: Float | Integer) -> tuple[Any, float]:
-    """The step is 0 for a continuous range."""
+    """Return the domain's sampler and its step, which is 0 for a continuous range."""
     sampler = domain.get_sampler()
     if isinstance(sampler, Quantized):
         return sampler.sampler, sampler.q
-    return sampler, int(isinstance(domain, Integer))
+    return sampler, 1 if isinstance(domain, Integer) else 0
 
 
 def _places(sampler: Any, values: np.ndarray) -> np.ndarray:
-    """The values on a scale along which the sampler's draws are spread evenly."""
+    """Return the values on a scale along which the sampler's draws are spread evenly."""
     if isinstance(sampler, Normal):
         return ndtr((values - sampler.mean) / sampler.sd)
     return np.log(values) if isinstance(sampler, LogUniform) else values.astype(float)

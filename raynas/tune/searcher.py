@@ -68,13 +68,13 @@ class PDNASSearch(Searcher):
         self._given = metric, mode
         self.goals = parse_goals(metric, mode) if metric and mode else {}
         self._seed = secrets.randbits(32) if seed is None else seed
-        self._opinion = None if warm_start is None else _opinion_of(warm_start)
+        self._hint = None if warm_start is None else _hint_of(warm_start)
         self._own_space = dict(space) if isinstance(space, Mapping) else None
         self._network = self._network_of(None if isinstance(space, Mapping) else space)
         if prior is not None:
-            if self._opinion or not self._network:
+            if self._hint or not self._network:
                 raise RaynasError("prior= needs a raynas space as space=, and no warm_start")
-            self._opinion = PriorOpinion(self._network, prior)
+            self._hint = PriorOpinion(self._network, prior)
         tabled = self._network.cost_names if self._network else ()
         self._limits = ConfigLimits(limits or {}, cost, tabled)
         self._points = list(points_to_evaluate or ())
@@ -84,7 +84,8 @@ class PDNASSearch(Searcher):
                 raise RaynasError(
                     "evaluated_rewards needs one entry for each of points_to_evaluate"
                 )
-            self._past, self._points = list(zip(self._points, evaluated_rewards, strict=True)), []
+            self._past = list(zip(self._points, evaluated_rewards, strict=True))
+            self._points = []
         self._configs: ConfigSpace | None = None
         self._search: GuidedSearch | None = None
         self._saved: dict[str, Any] | None = None  # from `restore`, until the space is known
@@ -92,7 +93,9 @@ class PDNASSearch(Searcher):
         self._points_used = 0
         self._latest: dict[str, dict[str, Any]] = {}  # the metrics of running trials
         self._reported: set[str] = set()
-        self._silent: list[list[str]] = []  # what trials without a metric reported in its place
+        self._without_metric: list[
+            list[str]
+        ] = []  # what trials without a metric reported in its place
         self._patience = _PATIENCE
 
     def set_search_properties(
@@ -112,7 +115,8 @@ class PDNASSearch(Searcher):
         if self._own_space is not None:
             return False  # Tune then refuses any domain in `config`, and keeps its constants
         if self._search:  # a searcher that goes on into another experiment
-            self._saved, self._search = self.get_state(), None
+            self._saved = self.get_state()
+            self._search = None
         self._configs = ConfigSpace(config, self._network, hidden_objects())
         self._prepared()
         return True
@@ -147,16 +151,17 @@ class PDNASSearch(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        """A trial that was stopped early counts with its last values, a failed one as the worst."""
+        """Record a trial's result: its last values if stopped early, the worst if it failed."""
         _, search = self._prepared()
         if not error:
             self.on_trial_result(trial_id, result or {})
         metrics = self._latest.pop(trial_id, {})
-        if (path := self._running.pop(trial_id, None)) is None:
+        path = self._running.pop(trial_id, None)
+        if path is None:
             return
         search.tell([path], np.array([objectives_of({} if error else metrics, self.goals)]))
         if result and not error and self._reported < self.goals.keys():
-            self._silent.append(list(flatten_dict(result)))
+            self._without_metric.append(list(flatten_dict(result)))
             self._check_metrics()
 
     def add_evaluated_point(
@@ -167,7 +172,7 @@ class PDNASSearch(Searcher):
         pruned: bool = False,
         intermediate_values: list[float] | None = None,
     ) -> None:
-        """A past result: a number, a number for each metric, or a dict of metrics."""
+        """Add a past result: a number, a number for each metric, or a dict of metrics."""
         if pruned and value is None and intermediate_values:
             value = intermediate_values[-1]
         self._past.append((parameters, {} if error or value is None else value))
@@ -175,16 +180,18 @@ class PDNASSearch(Searcher):
             self._prepared()
 
     def add_evaluated_trials(self, trials_or_analysis: Any, metric: str | None = None) -> None:
-        """Past results with all their metrics: a `ResultGrid`, `ExperimentAnalysis` or trials."""
+        """Add past results, with all metrics: a `ResultGrid`, `ExperimentAnalysis` or trials."""
         trials = getattr(trials_or_analysis, "trials", trials_or_analysis)
-        for trial in [trials] if hasattr(trials, "config") else trials:
+        if hasattr(trials, "config"):  # a single trial
+            trials = [trials]
+        for trial in trials:
             failed = getattr(trial, "error", None) or getattr(trial, "status", "") == "ERROR"
             metrics = trial.last_result if hasattr(trial, "last_result") else trial.metrics
             if trial.config and (failed or metrics):
                 self.add_evaluated_point(trial.config, metrics, error=bool(failed))
 
     def get_state(self) -> dict[str, Any]:
-        """The model is not in it, as it follows from the seed and the results."""
+        """Return the state to save. The model is left out: it follows from seed and results."""
         if self._search is None and self._saved:
             return self._saved
         configs, search = self._prepared()
@@ -208,7 +215,8 @@ class PDNASSearch(Searcher):
             raise RaynasError(
                 f"this raynas reads searcher states of format {STATE_FORMAT}; upgrade it"
             )
-        self._saved, self._search = state, None
+        self._saved = state
+        self._search = None
         self._configs = self._configs or state["configs"]
         self._past.clear()  # they are in the state
 
@@ -219,16 +227,19 @@ class PDNASSearch(Searcher):
         self.set_state(cloudpickle.loads(Path(checkpoint_path).read_bytes()))
 
     def _check_metrics(self) -> None:
-        """Raised at a trial's end, this only fails the trial; at Tune's next call, the study."""
+        """Raise if several trials have ended and none has reported one of the metrics.
+
+        Raised at a trial's end, this only fails the trial. At Tune's next call, it ends the study.
+        """
         missing = [metric for metric in self.goals if metric not in self._reported]
-        if missing and len(self._silent) >= self._patience:
+        if missing and len(self._without_metric) >= self._patience:
             raise RaynasError(
                 f"no trial has reported the metric {missing[0]!r}; add it to tune.report(), or "
-                f"change the searcher's metric: {suggest(missing[0], self._silent[-1])}"
+                f"change the searcher's metric: {suggest(missing[0], self._without_metric[-1])}"
             )
 
     def _prepared(self) -> tuple[ConfigSpace, GuidedSearch]:
-        """The space and the search, up to date with any restored state and past results."""
+        """Return the space and the search, up to date with any restored state and past results."""
         if not self.goals:
             raise RaynasError(
                 "PDNASSearch needs metric= and mode=, as in PDNASSearch(metric='acc', mode='max')"
@@ -249,26 +260,25 @@ class PDNASSearch(Searcher):
             raise RaynasError(
                 "the searcher's state is from another space or other metrics; use a new searcher"
             )
-        self._seed = saved["seed"] if saved else self._seed
+        if saved:
+            self._seed = saved["seed"]
         feasible, excess = self._limits.on(configs)
         for point in self._points:
             path = configs.locate(point)[0]
             if excess(path) > 0 or not feasible.new_among(configs.space.rows(path), ()):
                 raise RaynasError(f"the point {point} breaks {self._limits}")
-        favourites = self._opinion.favourites if self._opinion else []
-        search = GuidedSearch(
-            feasible, len(self.goals), self._seed, excess, self._opinion, favourites
-        )
+        favourites = self._hint.favourites if self._hint else []
+        search = GuidedSearch(feasible, len(self.goals), self._seed, excess, self._hint, favourites)
         if saved:
             search.tell(
                 list(map(tuple, saved["told"])),
                 np.reshape(saved["objectives"], (-1, len(self.goals))),
             )
-            search.asked, search.refused = (
-                dict.fromkeys(map(tuple, saved[k])) for k in ("asked", "refused")
-            )
+            search.asked = dict.fromkeys(map(tuple, saved["asked"]))
+            search.refused = dict.fromkeys(map(tuple, saved["refused"]))
             self._running = {trial: tuple(path) for trial, path in saved["running"].items()}
-            self._points_used, self._reported = saved["points_used"], set(saved["reported"])
+            self._points_used = saved["points_used"]
+            self._reported = set(saved["reported"])
         return search
 
     def _objectives(self, value: Any) -> list[float]:
@@ -292,12 +302,12 @@ class PDNASSearch(Searcher):
                 "space must be a param_space dict or a raynas space: for a network, pass "
                 "raynas.Supernet(network, (channels, height, width)).space"
             )
-        if space and self._opinion and space.choices != self._opinion.space.choices:
+        if space and self._hint and space.choices != self._hint.space.choices:
             raise RaynasError("the warm_start run searched another space")
-        return space or (self._opinion.space if self._opinion else None)
+        return space or (self._hint.space if self._hint else None)
 
 
-def _opinion_of(run: Any) -> Any:
+def _hint_of(run: Any) -> Any:
     from raynas.api import load  # these import torch, which a plain study does not need
     from raynas.tune.warm_start import RunOpinion
 

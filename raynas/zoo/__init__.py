@@ -21,7 +21,9 @@ def create(
     classes: int = 1000,
     weights: bool | str | os.PathLike[str] | Mapping[str, Any] = False,
 ) -> nn.Sequential:
-    """`normalize` and `network`, for float images in [0, 1] with one channel or three.
+    """Return a network of the zoo, for float images in [0, 1] with one channel or three.
+
+    Its two layers are `normalize` and `network`.
 
     Args:
         weights: True for those on the model hub; a safetensors file of `network`'s; or a state

@@ -31,18 +31,21 @@ def _from_timm(name: str, side: int = 224) -> Model:
 
         return timm.create_model(name, num_classes=classes)
 
-    statistics = ((0.5,) * 3,) * 2 if name.endswith(".tf_in1k") else Model.statistics
+    statistics = Model.statistics
+    if name.endswith(".tf_in1k"):
+        statistics = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
     return Model(build, side, f"timm/{name}", statistics=statistics)
 
 
 def _spos(classes: int) -> nn.Module:
-    network, options = shufflenetv2(3, classes), iter(_SPOS)
+    network = shufflenetv2(3, classes)
+    options = iter(_SPOS)
     for name, layer in network.named_children():
         if isinstance(layer, Choice):
             setattr(network, name, layer.options[int(next(options))])
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.reset_parameters()  # from the published ones it hardly learns a small database
+            layer.reset_parameters()  # the published initialisation hardly learns a small database
     return network
 
 

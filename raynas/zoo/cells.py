@@ -19,7 +19,7 @@ from raynas.networks.darts import (
     prepare_state,
     prepare_without_affine,
 )
-from raynas.space.genotypes import Genotype
+from raynas.space.genotypes import Genotype, Steps
 from raynas.supernet.cell import Factory, FixedCell
 
 _SHORT = {
@@ -30,13 +30,17 @@ _SHORT = {
 
 
 def genotype(normal: str, reduce: str, concats: str = "2345 2345") -> Genotype:
-    """From `operation:source` for each edge, and the digits of each cell's joined nodes."""
-    first, second = (
-        [(_SHORT.get(step[:-2], step[:-2]), int(step[-1])) for step in text.split()]
-        for text in (normal, reduce)
-    )
-    first_concat, second_concat = (list(map(int, digits)) for digits in concats.split())
-    return Genotype(first, first_concat, second, second_concat)
+    """Return a genotype from `operation:source` for each edge, and each cell's joined nodes.
+
+    `concats` has a word for each cell, with a digit for each node that its output joins.
+    """
+
+    def steps(text: str) -> Steps:
+        pairs = (step.split(":") for step in text.split())
+        return [(_SHORT.get(name, name), int(source)) for name, source in pairs]
+
+    normal_concat, reduce_concat = (list(map(int, digits)) for digits in concats.split())
+    return Genotype(steps(normal), normal_concat, steps(reduce), reduce_concat)
 
 
 GENOTYPES = {
@@ -103,8 +107,12 @@ def _prepare_nao(inputs: int, width: int, state: int, halve: bool) -> nn.Module:
 
 
 def _prepare_enas(inputs: int, width: int, state: int, halve: bool) -> nn.Module:
-    again = [relu_conv_norm(width, width, 1)] * state
-    return nn.Sequential(_prepare_nao(inputs, width, state, halve), *again)
+    # Building this draws random numbers, so moving it would change a seed's initial weights.
+    projection = relu_conv_norm(width, width, 1)
+    layers = nn.Sequential(_prepare_nao(inputs, width, state, halve))
+    if state == 1:
+        layers.append(projection)
+    return layers
 
 
 def _imagenet(name: str, width: int, classes: int, **variant: object) -> nn.Module:
@@ -140,7 +148,7 @@ def _robnet(classes: int) -> nn.Module:
 
 
 class NASNetMobile(nn.Module):
-    """4@1056, from timm's cells of NASNet-A Large, which have TensorFlow's padding."""
+    """NASNet-A 4@1056, from timm's cells of NASNet-A Large, which have TensorFlow's padding."""
 
     def __init__(self, classes: int) -> None:
         from timm.models import nasnet
@@ -156,10 +164,12 @@ class NASNetMobile(nn.Module):
             (88, nasnet.ReductionCell0),
             (176, nasnet.ReductionCell1),
         ):
-            kinds = [reduction] * bool(reduction) + [nasnet.FirstCell] + [nasnet.NormalCell] * 3
+            kinds: list[type[nn.Module]] = [nasnet.FirstCell] + [nasnet.NormalCell] * 3
+            if reduction is not None:
+                kinds.insert(0, reduction)
             for kind in kinds:
                 left = width // 2 if kind is nasnet.FirstCell else width
-                self.cells.append(kind(older, left, newer, width, "same"))  # type: ignore[misc]
+                self.cells.append(kind(older, left, newer, width, "same"))
                 older, newer = newer, width * (4 if kind is reduction else 6)
         self.head = nn.Sequential(
             nn.ReLU(),
@@ -170,7 +180,8 @@ class NASNetMobile(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        older = self.first(stem := self.stem(images))
+        stem = self.stem(images)
+        older = self.first(stem)
         newer = self.second(stem, older)
         for cell in self.cells:
             older, newer = newer, cell(newer, older)

@@ -58,15 +58,14 @@ def mobile_network(name: str, classes: int) -> nn.Sequential:
             stride = 1 if repeat else int(values.get("s", 1))
             network.append(_block(kind, words, values, width, stride, family))
             width = int(values["c"])
-    head = conv_norm_relu(width, width := family.head, 1, activation=family.outer)
+    head = conv_norm_relu(width, family.head, 1, activation=family.outer)
     head.append(nn.AdaptiveAvgPool2d(1))
+    width = family.head
     if family.after_pooling:
-        head.extend(
-            [nn.Conv2d(width, width := family.after_pooling, 1, bias=False), nn.Hardswish()]
-        )
-    network.append(
-        head.extend([nn.Flatten(), nn.Dropout(family.dropout), nn.Linear(width, classes)])
-    )
+        head.extend([nn.Conv2d(width, family.after_pooling, 1, bias=False), nn.Hardswish()])
+        width = family.after_pooling
+    head.extend([nn.Flatten(), nn.Dropout(family.dropout), nn.Linear(width, classes)])
+    network.append(head)
     for norm in network.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.eps = family.epsilon
@@ -90,7 +89,8 @@ def _block(
     block = MBConv(inputs, outputs, kernel, hidden / inputs, stride, activation, excite)
     if kind == "ds":
         del block.layers[:3]
-    block.residual &= "noskip" not in words
+    if "noskip" in words:
+        block.residual = False
     if block.residual and family.drops_paths:
         block.layers.append(DropPath())
     return block

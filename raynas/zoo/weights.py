@@ -36,14 +36,17 @@ def read_weights(file: str | os.PathLike[str]) -> dict[str, Tensor]:
         ) from None
 
 
+def _without_batch_counts(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in state.items() if not name.endswith("num_batches_tracked")}
+
+
 def load_weights(network: nn.Module, weights: Mapping[str, Any], in_order: bool) -> None:
-    """By name; or `in_order`, if the names are another program's. A classifier for other classes
-    is left as it is.
+    """Copy weights into the network by name, or `in_order` if the names are another program's.
+
+    A classifier for other classes is left as it is.
     """
-    own, given = (
-        {name: x for name, x in state.items() if not name.endswith("num_batches_tracked")}
-        for state in (network.state_dict(keep_vars=True), weights)
-    )
+    own = _without_batch_counts(network.state_dict(keep_vars=True))
+    given = _without_batch_counts(weights)
     if own.keys() != given.keys():
         if not in_order or len(own) != len(given):
             odd = next(name for name in [*own, *given] if (name in own) != (name in given))
@@ -56,10 +59,8 @@ def load_weights(network: nn.Module, weights: Mapping[str, Any], in_order: bool)
     classifier = set(linear.parameters() if linear else ())
     with torch.no_grad():
         for name, tensor in own.items():
-            if (
-                tensor.squeeze().shape
-                == (new := torch.asarray(given[name], copy=True)).squeeze().shape
-            ):
+            new = torch.asarray(given[name], copy=True)
+            if tensor.squeeze().shape == new.squeeze().shape:
                 tensor.copy_(new.reshape(tensor.shape))
             elif tensor not in classifier:
                 raise RaynasError(
