@@ -12,7 +12,7 @@ from raynas.darts.relaxation import Relaxation
 from raynas.darts.trainer import DartsSettings, DartsTrainer
 from raynas.engine.device import as_input, autocast
 from raynas.engine.trainer import TrainingSettings
-from raynas.pipeline.spaces import build_network, build_supernet
+from raynas.inputs.spaces import build_network, build_supernet
 
 SHAPE, BATCH = (3, 32, 32), 64
 

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raynas.data.images import Images
 from raynas.engine.device import dedicate_process
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.spaces import build_supernet
 from raynas.space.limits import Feasible
 
 SPACES = ("nasbench-macro", "nasbench201")

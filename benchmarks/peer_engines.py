@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch.optim.swa_utils import update_bn
 
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 
 
 def eager(supernet):

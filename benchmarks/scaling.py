@@ -24,9 +24,9 @@ import raynas
 from raynas.cluster.local import local_cluster
 from raynas.cluster.pool import Pool
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
-from raynas.pipeline.record import Record
+from raynas.results.record import Record
 from raynas.pipeline.scoring import Scoring
-from raynas.pipeline.settings import parse_settings
+from raynas.request.settings import parse_settings
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import Decision, Space

@@ -27,7 +27,7 @@ from workloads import in_new_process
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
-from raynas.engine.augmentation import Augmentation
+from raynas.data.augmentation import Augmentation
 from raynas.engine.batches import Batches
 
 BATCH, SHARD, FLAT = 128, 25_000, 1.1

@@ -22,7 +22,7 @@ from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.device import dedicate_process
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.spaces import build_supernet
 from raynas.space.limits import Feasible
 from raynas.space.space import as_paths
 

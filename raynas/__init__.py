@@ -1,4 +1,4 @@
-"""Neural architecture search: labelled images and a budget in, a Pareto front of networks out."""
+"""Neural architecture search: data and a budget in, a Pareto front of networks out."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,17 +19,23 @@ if TYPE_CHECKING:
     from raynas.exports.loading import load_network as load_network
     from raynas.exports.writing import export as export
     from raynas.priors import make_prior as make_prior
+    from raynas.searchers.protocol import Searcher as Searcher
+    from raynas.searchers.protocol import SearchProblem as SearchProblem
     from raynas.supernet.cell import Cell as Cell
     from raynas.supernet.cell import Zero as Zero
     from raynas.supernet.choice import Choice as Choice
     from raynas.supernet.supernet import Supernet as Supernet
+    from raynas.tasks.task import Task as Task
 
 # Imported on first use: torch alone takes over a second, which `raynas --help` should not pay.
 _HOMES = {
     "Cell": "supernet.cell",
     "Choice": "supernet.choice",
     "RaynasError": "errors",
+    "SearchProblem": "searchers.protocol",
+    "Searcher": "searchers.protocol",
     "Supernet": "supernet.supernet",
+    "Task": "tasks.task",
     "Zero": "supernet.cell",
     "connect": "cluster.start",
     "dry_run": "api",

@@ -6,17 +6,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import RaynasError
+from raynas.inputs.loading import (
+    Inputs,
+    Passed,
+    new_inputs,
+    separate_data,
+    stored_inputs,
+    stored_latency,
+)
+from raynas.inputs.spaces import SpaceLike, space_name
 from raynas.pipeline import derived
 from raynas.pipeline.display import Display
-from raynas.pipeline.inputs import Inputs, Passed, new_inputs, separate_data, stored_inputs
-from raynas.pipeline.result import RETRAINED, Result
-from raynas.pipeline.settings import Settings, merged, parse_settings
-from raynas.pipeline.spaces import SpaceLike, space_name
+from raynas.request.settings import Settings, merged, parse_settings
+from raynas.results.result import Result
 from raynas.space.space import Architecture
 from raynas.store.folder import Folder
-from raynas.store.lease import Lease
 from raynas.store.run import Run
 from raynas.study.ledger import Ledger, is_study
+from raynas.tasks.task import Task
 
 if TYPE_CHECKING:
     from raynas.pipeline.job import Job
@@ -29,6 +36,7 @@ def search(
     data: Any,
     *,
     out: Location,
+    task: Task | str | None = None,
     address: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -40,13 +48,15 @@ def search(
     Args:
         space: A built-in space's name, a function `(channels, classes) -> nn.Module`, or a module.
         data: Class folders, Parquet, a name such as "digits", `(images, labels)`, a torch
-            `Dataset`, or the `data` settings with any of these as their `source`.
+            `Dataset`, or the `data` settings with any of these as their `source`. Or your own
+            loaders or data sets of any kind, as `{"train": ..., "validation": ..., "test": ...}`.
+        task: A `raynas.Task`, or "regression", "multilabel" or "segmentation". Default: classes.
         out: A new folder for the run, on disk or at any `pyarrow.fs` URI.
         address: A Ray cluster. Default: the connected one, or a private one on this machine.
         progress: Show progress on standard error.
         settings: Any other setting, such as `training={"epochs": 20}`.
     """
-    parsed, passed = _parsed(space, data, settings)
+    parsed, passed = parse_request(space, data, settings | {"task": task})
     return start(parsed, out, passed, address=address, progress=progress)
 
 
@@ -61,23 +71,34 @@ def dry_run(
     """Check a search's inputs and rehearse it briefly, writing nothing. It takes `search`'s
     arguments, and returns the seconds that each kind of work would take.
     """
-    return estimate(*_parsed(space, data, settings), address, Display(progress))
+    return estimate(*parse_request(space, data, settings), address, Display(progress))
 
 
 def estimate(
     settings: Settings, passed: Passed, address: str | None, display: Display
 ) -> dict[str, float]:
-    """`dry_run`, with the settings already parsed."""
-    settings = _checked(settings)
-    job = _job(settings, new_inputs(settings, passed), display)
-    with job.connected(address):
-        return job.estimate()
+    """Return what `dry_run` does, for settings that are already parsed."""
+    return _job(new_inputs(_checked(settings), passed), display).dry_run(address)
 
 
-def _parsed(space: SpaceLike, data: Any, settings: Mapping[str, Any]) -> tuple[Settings, Passed]:
-    data, images = separate_data(data)
-    parsed = parse_settings(settings, {"data": data, "space": space_name(space)})
-    return parsed, Passed(space, images, settings.get("objectives", ()))
+def parse_request(
+    space: SpaceLike, data: Any, settings: Mapping[str, Any]
+) -> tuple[Settings, Passed]:
+    """Return the settings that the arguments of `search` stand for, and the objects among them."""
+    data, examples = separate_data(data)
+    values = merged({name: value for name, value in settings.items() if name != "task" or value})
+    task, searcher = values.get("task"), _searcher_in(values)
+    if not isinstance(task, Task | str | None):
+        raise RaynasError(
+            f"task is a {type(task).__name__}; give raynas.Task(loss=..., metric=...)"
+        )
+    parsed = parse_settings(values, {"data": data, "space": space_name(space)})
+    return parsed, Passed(space, examples, values.get("objectives", ()), task, searcher)
+
+
+def _searcher_in(settings: Mapping[str, Any]) -> Any:
+    section = merged(settings).get("search")
+    return section.get("algorithm") if isinstance(section, Mapping) else None
 
 
 def _checked(settings: Settings) -> Settings:
@@ -97,16 +118,18 @@ def search_or_resume(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """`search`, unless `out` holds a run with these settings."""
+    """Return what `search` does, but resume `out` if it holds a run with these settings."""
     if not Run.exists(Folder(out)):
         return search(space, data, out=out, address=address, progress=progress, **settings)
-    data, images = separate_data(data)
-    stored = parse_settings(Run.open(out).manifest.settings)
-    cluster = merged(settings).get("cluster", {})
-    again = stored.changed(merged(settings, {"data": data, "space": space_name(space)}))
-    if again.model_dump(exclude={"cluster"}) != stored.model_dump(exclude={"cluster"}):
+    parsed, passed = parse_request(space, data, settings)
+    stored, request = (
+        parse_settings(Run.open(out).manifest.settings),
+        parsed.model_dump(exclude_unset=True),
+    )
+    cluster = request.pop("cluster", {})
+    if stored.changed(request).model_dump() != stored.model_dump():
         raise RaynasError(f"{out} holds a run with other settings; remove it, or change --out")
-    return _continue(Folder(out), {"cluster": cluster}, Passed(space, images), address, progress)
+    return _continue(Folder(out), {"cluster": cluster}, passed, address, progress)
 
 
 def start(
@@ -117,10 +140,11 @@ def start(
     address: str | None = None,
     progress: bool = True,
 ) -> Result:
-    """`search`, with the settings already parsed."""
+    """Return what `search` does, for settings that are already parsed."""
     Run.check_vacant(out)
     settings, display = _checked(settings), Display(progress)
-    return _create(Folder(out), settings, new_inputs(settings, passed), passed, address, display)
+    request = settings.model_dump(mode="json", exclude_unset=True)
+    return _create(Folder(out), new_inputs(settings, passed), request, address, display)
 
 
 def search_from(
@@ -129,6 +153,7 @@ def search_from(
     *,
     out: Location,
     data: Any = None,
+    task: Task | None = None,
     address: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -138,18 +163,21 @@ def search_from(
         raynas.search_from("runs/a", limits={"macs": 20e6}, out="runs/b")
 
     Args:
-        space, data: As for `resume`.
+        space, data, task: As for `resume`.
         settings: New `limits`, `objectives`, `latency`, `search`, `confirm`, `scoring`, `cluster`.
     """
     Run.check_vacant(out)
     display = Display(progress)
-    data, images = separate_data(data)
-    result = load(run, space, data=images)
-    origin, passed = result.run, result.passed
-    passed = replace(passed, objectives=settings.get("objectives", passed.objectives))
-    parsed = derived.new_budget(origin, {**settings, "data": data})
-    inputs = derived.budget_inputs(origin, parsed, passed)
-    return _create(Folder(out), parsed, inputs, passed, address, display)
+    data, examples = separate_data(data)
+    result = load(run, space, data=examples, task=task)
+    passed = replace(
+        result.passed,
+        objectives=settings.get("objectives", result.passed.objectives),
+        searcher=_searcher_in(settings) or result.passed.searcher,
+    )
+    inputs = derived.new_budget(result, {**settings, "data": data}, passed)
+    request = derived.inherited_request(result.run, inputs.settings)
+    return _create(Folder(out), inputs, request, address, display, trained=result.run)
 
 
 def retrain(
@@ -159,6 +187,7 @@ def retrain(
     out: Location | None = None,
     space: SpaceLike | None = None,
     data: Any = None,
+    task: Task | None = None,
     address: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -170,28 +199,30 @@ def retrain(
     Args:
         architecture: Any, also as text or a file, or a number on the front. Default: the best's.
         out: A folder for the retraining, which is a run itself. Default: within the run's.
-        space, data: As for `resume`.
+        space, data, task: As for `resume`.
         settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
     """
-    data, images = separate_data(data)
-    passed = (result := load(run, space, data=images)).passed
+    data, examples = separate_data(data)
+    result, display = load(run, space, data=examples, task=task), Display(progress)
     if isinstance(architecture, str):
         architecture = derived.read_architecture(architecture, result.supernet.space)
     elif not isinstance(architecture, Mapping):
         network = result.best if architecture is None else result.network(architecture)
-        Display(progress).say(f"Retraining the architecture of {result.name_of(network)}")
+        display.say(f"Retraining the architecture of {result.name_of(network)}")
         architecture = network.architecture
     parsed = derived.retraining(result, architecture, settings | ({"data": data} if data else {}))
-    name = f"{RETRAINED}/{derived.retraining_name(parsed)}"
-    folder = Folder(out) if out else result.run.folder.inside(name)
+    folder = Folder(out) if out else derived.retraining_folder(result.run, parsed)
     if out or not Run.exists(folder):
         Run.check_vacant(folder)
-        inputs = derived.retraining_inputs(result, parsed, passed)
-        retrained = _create(folder, parsed, inputs, passed, address, Display(progress))
+        inputs, request = (
+            derived.retraining_inputs(result, parsed),
+            derived.inherited_request(result.run, parsed),
+        )
+        retrained = _create(folder, inputs, request, address, display)
     else:
         changes = {"cluster": parsed.cluster.model_dump(exclude_unset=True)}
         changes["data"] = {"source": parsed.data.source}
-        retrained = _continue(folder, changes, passed, address, progress)
+        retrained = _continue(folder, changes, result.passed, address, progress)
     if not out:
         write_report(result)
     return retrained
@@ -202,7 +233,9 @@ def resume(
     space: SpaceLike | None = None,
     *,
     data: Any = None,
+    task: Task | None = None,
     objectives: Iterable[Any] = (),
+    searcher: Any = None,
     cluster: Mapping[str, Any] | None = None,
     address: str | None = None,
     progress: bool = True,
@@ -211,29 +244,37 @@ def resume(
 
     Args:
         space: Needed only if the run's space has no import path.
-        data: Needed only if the images have moved, or were passed from Python.
-        objectives: Needed only for functions that have no import path.
+        data: Needed only if it has moved, or was passed from Python.
+        task, objectives, searcher: Needed only if they were passed as objects without one.
         cluster: Changed `cluster` settings. Other trainers, threads or devices round differently.
     """
-    data, images = separate_data(data)
-    changes, passed = {"cluster": cluster or {}, "data": data}, Passed(space, images, objectives)
-    return _continue(Folder(run), changes, passed, address, progress)
+    data, examples = separate_data(data)
+    passed = Passed(space, examples, objectives, task, searcher)
+    return _continue(
+        Folder(run), {"cluster": cluster or {}, "data": data}, passed, address, progress
+    )
 
 
-def load(run: Location | Result, space: SpaceLike | None = None, *, data: Any = None) -> Result:
-    """The result of a finished run.
+def load(
+    run: Location | Result,
+    space: SpaceLike | None = None,
+    *,
+    data: Any = None,
+    task: Task | None = None,
+) -> Result:
+    """Return the result of a finished run.
 
-    `space` is needed only if it has no import path, and `data` only to score again on images that
-    were passed from Python.
+    `space` is needed only if it has no import path, and `data` and `task` only to score again with
+    ones that were passed from Python.
     """
     if not isinstance(run, Result):
-        return Result(Run.open(run), Passed(space, data))
-    given = {name: x for name, x in {"space": space, "data": data}.items() if x is not None}
-    return Result(run.run, replace(run.passed, **given))
+        return Result(Run.open(run), Passed(space, data, task=task))
+    given = {"space": space, "data": data, "task": task}
+    return Result(run.run, replace(run.passed, **{n: x for n, x in given.items() if x is not None}))
 
 
 def write_report(run: Location | Result) -> str:
-    """Write a finished run's or a study's `report.html` anew. Returns where."""
+    """Write a finished run's or a study's `report.html` anew, and return where."""
     from raynas.report.page import write_page  # matplotlib is slow to import
     from raynas.report.study_page import write_study_page
 
@@ -242,28 +283,23 @@ def write_report(run: Location | Result) -> str:
     return write_page(load(run))
 
 
-def _job(settings: Settings, inputs: Inputs, display: Display) -> "Job":
+def _job(inputs: Inputs, display: Display, trained: Run | None = None) -> "Job":
     from raynas.pipeline.job import Job  # with pymoo, which reading a run does not need
 
-    return Job(settings, inputs, display)
+    return Job(inputs, display, trained)
 
 
 def _create(
     folder: Folder,
-    settings: Settings,
     inputs: Inputs,
-    passed: Passed,
+    request: dict[str, Any],
     address: str | None,
     display: Display,
+    trained: Run | None = None,
 ) -> Result:
-    job = _job(settings, inputs, display)
-    with job.connected(address):
-        if settings.time:
-            job.estimate()
-        with Lease(folder, display.status):
-            run = job.create_run(folder)
-            job.complete(run)
-    write_report(result := Result(run, passed))
+    run = _job(inputs, display, trained).start(folder, request, address)
+    result = Result(run, inputs.passed)
+    write_report(result)
     return result
 
 
@@ -273,12 +309,7 @@ def _continue(
     run = Run.open(folder)
     if run.manifest.statistics is None or run.damage():
         settings, display = parse_settings(run.manifest.settings, changes), Display(progress)
-        job = _job(settings, stored_inputs(run, settings, passed), display)
-        with Lease(folder, display.status):
-            run = Run.open(folder)  # its last owner may have committed since
-            run.commit()  # Taking the next manifest number stops that owner from committing.
-            job.repair(run)
-            with job.connected(address):
-                job.complete(run)
+        inputs = stored_inputs(run, settings, passed, stored_latency(run))
+        run = _job(inputs, display).resume(folder, address)
         write_report(Result(run, passed))
     return Result(run, passed)

@@ -10,8 +10,8 @@ from raynas.api import Location
 from raynas.data.tables import is_table
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
-from raynas.pipeline.settings import merged
 from raynas.report.study_page import write_study_page
+from raynas.request.settings import merged
 from raynas.schema import validated
 from raynas.store.folder import Folder
 from raynas.store.lease import Lease
@@ -34,7 +34,7 @@ def evaluate(
     progress: bool = True,
     **settings: Any,
 ) -> pa.Table:
-    """Train, enrol and test each model on each database. Returns every row that `out` holds.
+    """Train, enrol and test each model on each database, and return every row in `out`.
 
         raynas.evaluate("tongji/", ["compcode", "proxylessnas"], layout="tongji", out="runs/palms")
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import psutil
 
@@ -32,6 +33,16 @@ def free_memory(threads: int) -> int:
     pools = [(psutil.virtual_memory().available, os.cpu_count() or 1)]
     pools += [(max(limit - used, 0), usable_cores()) for limit, used in _limits()]
     return min(free * min(threads, cores) // cores for free, cores in pools)
+
+
+def free_bytes(device: Any) -> int:
+    """Return the free memory of a torch device, which on a CPU is this process's share."""
+    import torch  # slow to import
+
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return free_memory(torch.get_num_threads())
 
 
 def _limits() -> Iterator[tuple[int, int]]:

@@ -1,6 +1,5 @@
 """`raynas priors`: a prior from a benchmark's table, from a run, or from short probe trainings."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ import pyarrow.parquet as pq
 from raynas import api
 from raynas.api import Location
 from raynas.errors import RaynasError, suggest
-from raynas.pipeline.result import Result
-from raynas.pipeline.settings import merged
-from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.inputs.spaces import SpaceLike, build_supernet
+from raynas.request.settings import merged
+from raynas.results.result import Result
 from raynas.schema import validated
 from raynas.seeds import stream
 from raynas.space.notation import parse_architecture
@@ -22,6 +21,7 @@ from raynas.space.priors import Prior, PriorSettings
 from raynas.space.probable import Probable
 from raynas.space.space import Architecture, Space
 from raynas.store.folder import Folder
+from raynas.store.rows import Tables
 
 _ARCHITECTURE_COLUMNS = ("architecture", "arch", "genotype")
 
@@ -42,7 +42,7 @@ def make_prior(
     rule: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Likeliest:
-    """Write a prior to the new file `out`. Returns its five most probable architectures.
+    """Write a prior to the new file `out`, and return its five most probable architectures.
 
     Args:
         space: Default: the run's, or "nasbench201".
@@ -88,13 +88,14 @@ def _probe(file: Path, space: SpaceLike, data: Any, settings: dict[str, Any]) ->
 
 
 def _from_run(result: Result) -> tuple[Space, list[Any], np.ndarray]:
-    rows = [r for r in result.evaluations.to_pylist() if r["step"] == result.run.manifest.step]
-    rows = rows or result.confirmations.to_pylist()
+    manifest = result.run.manifest
+    scored = Tables(result.metric).inherited(result.run, manifest.evaluations)
+    rows = [row for row in scored if row.step == manifest.step] or result.finalists
     if len(rows) < 2:
         raise RaynasError(f"{result.run.folder.location} scored one network, too few to rank")
     space = result.supernet.space
-    paths = [space.path(json.loads(row["architecture"])) for row in rows]
-    return space, paths, np.array([row["accuracy"] for row in rows])
+    paths = [space.path(row.architecture) for row in rows]
+    return space, paths, np.array([row.score.merit for row in rows])
 
 
 def _from_table(

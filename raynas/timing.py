@@ -8,8 +8,8 @@ from typing import Any
 from raynas.api import load
 from raynas.engine.latency import LatencyTable, time_networks
 from raynas.errors import RaynasError
-from raynas.pipeline.settings import parse_settings
-from raynas.pipeline.spaces import build_supernet, space_name
+from raynas.inputs.spaces import build_supernet, space_name
+from raynas.request.settings import parse_settings
 from raynas.store.folder import Folder
 
 
@@ -31,7 +31,7 @@ def write_table(out: Path, shape: str, classes: int, changes: Mapping[str, Any])
 def time_run(
     run: str, space: str | None, changes: Mapping[str, Any]
 ) -> list[tuple[float | None, float]]:
-    """For each network of the front, its latency by the run's table and as measured here."""
+    """Return the latency of each network of the front, by the run's table and as measured here."""
     result = load(run, space)
     modules = [network.module() for network in result.front]
     measured = time_networks(result.supernet, modules, result.settings.changed(changes).latency)

@@ -19,7 +19,7 @@ from raynas.engine.acceleration import fusion_pays
 from raynas.engine.racing import MARKS, racing_pays, run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.spaces import build_supernet
 
 CPU = torch.device("cpu")
 on_gpu = partial(pytest.param, marks=pytest.mark.gpu)

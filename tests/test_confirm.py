@@ -27,14 +27,14 @@ from raynas.cli import main
 from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST, TRAIN, VALIDATION
 from raynas.engine.alone import train_alone
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.exports import formats
 from raynas.networks.shufflenetv2 import ShuffleBlock
-from raynas.pipeline.confirm import Confirmation
-from raynas.pipeline.spaces import build_supernet
-from raynas.pipeline.verdicts import verdicts
+from raynas.pipeline.stages.confirm import Confirmation
+from raynas.inputs.spaces import build_supernet
+from raynas.results.verdicts import verdicts
 
 CLASSES = ["<script>alert(1)</script>", "=1+1", "$x^$", '"><img src=x>', *"456789"]
 CONFIRM = {"trainings": 4, "random": 1, "epochs": 2, "parallel": 2}

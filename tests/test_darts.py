@@ -27,7 +27,7 @@ from raynas.engine.kernels import kernel_routes, routed
 from raynas.engine.trainer import Trainer, TrainingSettings, weights_of
 from raynas.networks.cell_operations import SEARCHED
 from raynas.networks.darts import genotype_network
-from raynas.pipeline.spaces import build_network, build_supernet
+from raynas.inputs.spaces import build_network, build_supernet
 from raynas.space.genotypes import Genotype
 from raynas.space.priors import Prior, PriorSettings
 from raynas.zoo.cells import GENOTYPES, genotype

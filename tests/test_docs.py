@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from processes import Command
 
-from raynas.pipeline.settings import Settings, parse_settings
-from raynas.pipeline.settings_file import read_settings
-from raynas.pipeline.spaces import build_supernet
+from raynas.request.settings import Settings, parse_settings
+from raynas.request.files import read_settings
+from raynas.inputs.spaces import build_supernet
 from raynas.space.limits import Feasible
 
 ROOT = Path(__file__).parents[1]

@@ -11,8 +11,8 @@ from raynas import RaynasError
 from raynas.engine.trainer import TrainingSettings
 from raynas.pipeline import estimate
 from raynas.pipeline.estimate import Pace, fitted
-from raynas.pipeline.record import Record
-from raynas.pipeline.settings import parse_settings
+from raynas.results.record import Record
+from raynas.request.settings import parse_settings
 
 PACE = Pace(10, 0.1, 0.5, 0.1, 1, images=6400, space_size=10**6)
 

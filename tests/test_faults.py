@@ -15,7 +15,7 @@ import raynas
 from raynas import Choice, RaynasError, api
 from raynas.data.splits import TRAIN
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.pipeline.settings import parse_settings
+from raynas.request.settings import parse_settings
 from raynas.store.run import Run
 
 QUICK = SMALL | {"training": {"epochs": 3}, "search": {"evaluations": 12, "population": 6}}

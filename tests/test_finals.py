@@ -5,7 +5,7 @@ import pytest
 from test_shrinker import MACS, PATHS, SPACE, WORTH
 from toys import additive_space, cells, draw, supernet_of
 
-from raynas.engine.metrics import Score
+from raynas.scores import Score
 from raynas.searchers.finals import Finals
 from raynas.searchers.judging import trust_in_supernet, winner_of
 from raynas.searchers.opinion import Opinion

@@ -6,7 +6,7 @@ from scipy.optimize import approx_fprime
 from toys import additive_space
 
 from raynas.searchers.features import Features
-from raynas.searchers.gaussian_process import NOISE, GaussianProcess, most_probable_tuning
+from raynas.searchers.gaussian_process import NOISE, GaussianProcess, fit_kernel
 from raynas.searchers.guided import GuidedSearch
 from raynas.space.limits import Feasible
 from raynas.space.space import Decision, Space
@@ -53,7 +53,7 @@ def test_the_likelihood_s_gradient_and_the_held_out_error_match_their_definition
 
 def test_tuning_finds_the_group_that_matters():
     points = np.random.default_rng(0).random((60, 3))
-    weights = most_probable_tuning(points, np.sin(6 * points[:, 1]), np.arange(3))
+    weights = fit_kernel(points, np.sin(6 * points[:, 1]), np.arange(3))
     assert weights[1] > max(weights[0], weights[2]) + 1
 
 

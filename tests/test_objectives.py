@@ -15,7 +15,7 @@ from raynas import Choice, RaynasError
 from raynas.cli import main
 from raynas.engine import latency
 from raynas.engine.latency import LatencySettings, LatencyTable
-from raynas.pipeline.settings import parse_settings
+from raynas.request.settings import parse_settings
 from raynas.space.limits import Limits
 from raynas.store.run import Run
 

@@ -20,12 +20,12 @@ from raynas.cluster.failures import Regroup
 from raynas.cluster.pool import Pool
 from raynas.cluster.workers import Workers
 from raynas.data.splits import TEST
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.engine.scorer import Scorer
 from raynas.pipeline.display import Display
-from raynas.pipeline.record import read_scores
-from raynas.pipeline.settings import parse_settings
-from raynas.pipeline.settings_file import read_settings
+from raynas.results.record import read_scores
+from raynas.request.settings import parse_settings
+from raynas.request.files import read_settings
 from raynas.pipeline.stages import stage_bounds
 from raynas.store.run import Run
 

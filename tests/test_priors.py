@@ -16,7 +16,7 @@ import raynas
 from raynas import Cell, RaynasError, Supernet
 from raynas.darts.mixing import Mixing
 from raynas.networks.blocks import classifier, conv_norm
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.spaces import build_supernet
 from raynas.space.limits import Feasible, Limits
 from raynas.space.priors import Prior, PriorSettings, dependency_graph
 from raynas.space.probable import Probable

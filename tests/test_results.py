@@ -21,14 +21,14 @@ from raynas import Choice, RaynasError
 from raynas.data.images import Images
 from raynas.data.splits import TEST, VALIDATION
 from raynas.engine.alone import predict
-from raynas.engine.augmentation import Augmentation
+from raynas.data.augmentation import Augmentation
 from raynas.engine.batches import Batches
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.engine.metrics import balanced
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.networks.blocks import classifier, conv_norm_relu, without_classifier
-from raynas.pipeline.spaces import build_network, build_supernet
-from raynas.pipeline.verdicts import verdicts
+from raynas.inputs.spaces import build_network, build_supernet
+from raynas.results.verdicts import verdicts
 from raynas.store.migration import migrated_scale
 from raynas.store.run import Run
 

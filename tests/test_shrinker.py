@@ -7,8 +7,8 @@ import pytest
 from toys import additive_space, cells, supernet_of
 
 from raynas.discriminator.shrinker import Shrinker, why_not_shrunk
-from raynas.engine.metrics import Score
-from raynas.pipeline.settings import parse_settings
+from raynas.scores import Score
+from raynas.request.settings import parse_settings
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.limits import Feasible, Limits
 from raynas.space.sampling import training_paths

@@ -21,7 +21,7 @@ from raynas.data.dataset import load_dataset, reopen_dataset
 from raynas.data.decoding import Crop, decode
 from raynas.data.sources import PASSED, DataSettings
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION
-from raynas.engine.augmentation import Augmentation
+from raynas.data.augmentation import Augmentation
 from raynas.engine.batches import Batches
 
 LABELS = np.arange(60) // 30

@@ -9,7 +9,7 @@ import torch
 
 import raynas
 from raynas.data.splits import TEST
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.store.migration import FORMAT
 from raynas.store.run import Run
 

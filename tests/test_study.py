@@ -20,7 +20,7 @@ from raynas import RaynasError, zoo
 from raynas.biometrics.measures import cosine, measure
 from raynas.cli import app
 from raynas.data.splits import TEST
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.evaluation import resume_study
 from raynas.networks.blocks import conv_norm_relu
 from raynas.study.ledger import Ledger

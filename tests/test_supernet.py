@@ -6,7 +6,7 @@ from toys import EDGE_OPTIONS, SHAPE, Tangle, cells, chain, counted_cost, draw, 
 
 from raynas import Cell, Choice, RaynasError, Supernet
 from raynas.networks import SPACES
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.spaces import build_supernet
 
 
 def test_macs_equal_a_hand_count():

@@ -7,9 +7,9 @@ from toys import Tangle, Viewing, cells, chain, draw, supernet_of
 from raynas import Choice, RaynasError, Supernet
 from raynas.data.images import Images
 from raynas.data.splits import TEST, TRAIN
-from raynas.engine.augmentation import Augmentation
+from raynas.data.augmentation import Augmentation
 from raynas.engine.batches import Batches
-from raynas.engine.device import as_input
+from raynas.data.augmentation import as_input
 from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 

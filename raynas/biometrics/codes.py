@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from raynas.biometrics.filters import WINDOW, axes, gabors, in_parts, responses
 from raynas.biometrics.measures import Rows, Similarity
+from raynas.private.torch import cpu_has_vnni, multiply_int8
 
 _STEP = 4  # pixels between codes
 
@@ -99,8 +100,8 @@ def _hamming(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
 def _best_shift(probes: Tensor, templates: Tensor, shift: int) -> Similarity:
     """Return the similarity at the best shift: the mean dot product of the codes that overlap."""
     # With VNNI, products of bytes are five times as fast as of floats, and as exact.
-    as_bytes = probes.is_cpu and torch.cpu._is_vnni_supported()
-    kind, multiply = (torch.int8, torch._int_mm) if as_bytes else (torch.float32, torch.mm)
+    as_bytes = probes.is_cpu and cpu_has_vnni()
+    kind, multiply = (torch.int8, multiply_int8) if as_bytes else (torch.float32, torch.mm)
     reach = shift // _STEP
     side = probes.shape[-1]
     enrolled = templates.flatten(1).to(kind)

@@ -11,7 +11,7 @@ from raynas.cli.studies import evaluate, zoo
 from raynas.errors import RaynasError
 
 app = typer.Typer(
-    help="Neural architecture search: labelled images and a budget in, a Pareto front out.",
+    help="Neural architecture search: data and a budget in, a Pareto front out.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

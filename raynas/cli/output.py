@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
-    from raynas.pipeline.result import Result
+    from raynas.results.result import Result
 
 
 @contextmanager
@@ -29,14 +29,14 @@ def resumable(run: str | None, advice: str = "") -> Iterator[None]:
 
 
 def show_result(result: "Result") -> None:
-    from raynas.pipeline.display import front_table, plain_console
-    from raynas.pipeline.verdicts import verdicts
+    from raynas.pipeline.display import plain_console
+    from raynas.results.verdicts import verdicts
 
     console, folder = plain_console(), result.run.folder
     if result.decoded:
         show_likeliest(result.decoded)
-    console.print("\nOn the validation images:")
-    console.print(front_table(result.front, result.settings.scoring.title))
+    console.print("\nOn the validation split:")
+    console.print(_front_table(result))
     for line in verdicts(result):
         print(line)
     if result.best.genotype:
@@ -47,6 +47,32 @@ def show_result(result: "Result") -> None:
             f"Train the best network to the end with: raynas retrain {shlex.quote(folder.location)}"
         )
     print(f"Export with: raynas export {shlex.quote(folder.location)}")
+
+
+def _front_table(result: "Result") -> Any:
+    from rich.table import Table
+
+    from raynas.space.limits import format_quantity
+
+    first, metric = result.front[0], result.metric
+    timed = [name for name in ("latency", "measured_latency") if getattr(first, name)]
+    headings = [name.replace("_latency", "") for name in timed]
+    table = Table(
+        "#", metric.title, "MACs", "params", *headings, *first.objectives, "weights", box=None
+    )
+    table.add_column("options", overflow="fold")
+    for index, network in enumerate(result.front):
+        table.add_row(
+            str(index),
+            metric.format(network.score, network.standard_error),
+            format_quantity(network.macs),
+            format_quantity(network.params),
+            *(f"{getattr(network, name):.3g}ms" for name in timed),
+            *(f"{value:.4g}" for value in network.objectives.values()),
+            network.weights,
+            " ".join(network.architecture.values()),
+        )
+    return table
 
 
 def show_likeliest(architectures: list[tuple[dict[str, str], float]]) -> None:

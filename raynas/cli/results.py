@@ -34,7 +34,7 @@ def retrain(
         raise RaynasError("give --network or --architecture, not both")
     with resumable(out, "Run the same command again to continue."):
         from raynas import api
-        from raynas.pipeline.settings import as_arguments
+        from raynas.request.settings import as_arguments
 
         changes = as_arguments(
             {"space": space, "data": data},
@@ -57,14 +57,16 @@ def export(
     out: Annotated[Path | None, Option(help="A new file. Default: in the run's exports/.")] = None,
     space: SameSpace = None,
 ) -> None:
-    """Save a network with its class names and preprocessing, checked against its logits."""
+    """Save a network with its class names and preprocessing, checked against its outputs."""
     from raynas import api
     from raynas.exports import writing
 
     result = api.load(run, space)
     file = writing.export(result, network, format=format, out=out)
     chosen = result.best if network is None else result.network(network)
-    scored = f"{chosen.accuracy:.1%} {chosen.source.settings.scoring.title} on the validation split"
+    scored = (
+        f"{result.metric.title} of {result.metric.format(chosen.score)} on the validation split"
+    )
     for line in (*result.retrainings[1], f"Exported {result.name_of(chosen)}, with {scored}, to:"):
         print(line, file=sys.stderr, flush=True)
     print(file)

@@ -26,7 +26,14 @@ def search(
     out: Annotated[str | None, Option(help="A new folder. Default: runs/DATE-TIME.")] = None,
     data: Annotated[
         str | None,
-        Option(help="Class folders, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
+        Option(help="Class folders, CSV, Parquet, digits, cifar10, cifar100 or fashion-mnist."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            help="classification (the default), regression, multilabel, segmentation, or "
+            "file.py:task."
+        ),
     ] = None,
     layout: Annotated[str | None, Option(help=f"For a biometric database: {LAYOUTS}")] = None,
     space: SpaceName = None,
@@ -39,8 +46,8 @@ def search(
     objective: Annotated[
         list[str] | None,
         Option(
-            help="Beside accuracy: macs (the default), params, latency, file.py:function, or "
-            "'accuracy' alone. With --layout, arr or eer replaces accuracy. Repeatable."
+            help="Beside the score: macs (the default), params, latency, file.py:function, or "
+            "'score' alone. With --layout, arr or eer replaces accuracy. Repeatable."
         ),
     ] = None,
     method: Annotated[
@@ -72,13 +79,14 @@ def search(
     """Train a supernet, search it, confirm the finalists, and print the front."""
     with resumable(out := out or new_folder()):
         from raynas import api
+        from raynas.inputs.loading import Passed
         from raynas.pipeline.display import Display
-        from raynas.pipeline.inputs import Passed
-        from raynas.pipeline.settings import as_arguments, parse_settings
-        from raynas.pipeline.settings_file import read_settings
+        from raynas.request.files import read_settings
+        from raynas.request.settings import as_arguments, parse_settings
 
         options = {
             "data": data,
+            "task": task,
             "data.layout": layout,
             "space": space,
             "limits": pairs("--limit", limit) or None,
@@ -165,8 +173,8 @@ def priors(
 ) -> None:
     """Learn which options good networks have, for MAP-DARTS, PDNAS or Tune to start from."""
     with resumable(None, "Run the same command again to continue."):
-        from raynas.pipeline.settings import as_arguments
         from raynas.priors import make_prior
+        from raynas.request.settings import as_arguments
 
         rule = {"top": top, "threshold": threshold, "weighted": weighted, "marginals": marginals}
         source: dict[str, Any] = {

@@ -37,7 +37,7 @@ def evaluate(
     """Compare models on two-session databases, by identification rate and EER."""
     with resumable(out):
         from raynas import evaluation
-        from raynas.pipeline.settings import as_arguments
+        from raynas.request.settings import as_arguments
         from raynas.study.settings import SETTABLE
 
         settings = as_arguments(

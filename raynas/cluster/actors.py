@@ -2,223 +2,130 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 import torch
 from numpy.typing import ArrayLike
-from ray import cloudpickle
+from torch import nn
 
-from raynas.darts.trainer import DartsSettings, DartsTrainer
-from raynas.data.images import Images
+from raynas.cluster.layout import ClusterSettings
+from raynas.data.splits import TRAIN
 from raynas.discriminator.shrinker import Rule, Shrinker
-from raynas.engine.alone import Trial, calibrate, predict, time_alone, train_alone
-from raynas.engine.device import Arrays, dedicate_process, to_arrays, to_tensors
-from raynas.engine.exchange import Meeting, host_meeting, join_group
-from raynas.engine.faults import HANG_SECONDS, blaming, watching_for_hangs
-from raynas.engine.memory import images_that_fit
-from raynas.engine.metrics import METRICS, Score, across_sessions
-from raynas.engine.objectives import own_values
-from raynas.engine.racing import Race
-from raynas.engine.scorer import Scorer, ScoringSettings
+from raynas.engine.device import Arrays, Precision, choose_precision, dedicate_process
+from raynas.engine.exchange import Rendezvous, host_rendezvous, join_group
+from raynas.engine.faults import watching_for_hangs
+from raynas.engine.memory import examples_that_fit
+from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.engine.work import Bench, Problem, Work
+from raynas.scores import Score
 from raynas.space.space import Space, SpacePath
-from raynas.supernet.supernet import Supernet
-
-Relaxed = tuple[bytes, DartsSettings]  # a serialised `Relaxation`, and how it is trained
 
 
-@dataclass(frozen=True)
-class ScoringJob:
-    """All that an actor needs to score paths, but for the weights."""
+class Trainee(NamedTuple):
+    """What the trainers train together: the supernet or its relaxation, and its trainer's class."""
 
-    supernet: bytes  # from `serialise`
-    objectives: bytes  # likewise
-    calibration: Images
-    validation: Images
-    settings: ScoringSettings
-    device: str
-    threads: int
-    hang_seconds: float = HANG_SECONDS
+    network: nn.Module
+    trainer: Callable[..., Trainer] = Trainer
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """The weights after `step`. They are fetched only by an actor that does not have them yet."""
+class Cargo:
+    """What actors are made from. The driver owns the objects, so they outlive any worker."""
 
-    step: int
-    weights: "ray.ObjectRef[Arrays]"
-    race: Race | None = None  # if the scores only serve as labels
-    final: bool = False  # whether they serve the search, which has the user's objectives too
+    problem: "ray.ObjectRef[Problem]"
+    trainee: "ray.ObjectRef[Trainee]"
+    splits: dict[int, ray.ObjectRef]
 
 
-@dataclass(frozen=True)
-class Trials:
-    """In place of a snapshot: train each path stand-alone, and stop it if it is below `bar`."""
+class Abilities(NamedTuple):
+    """What `auto` means on a device, and how many examples its memory holds."""
 
-    snapshot: Snapshot | None
-    training: "ray.ObjectRef[Images]"
-    validation: "ray.ObjectRef[Images]"
-    settings: TrainingSettings
-    bar: float
-    seed: int
+    eager_precision: Precision
+    precision: Precision
+    micro_batch: int
+    block: int
 
 
 class EvaluationActor:
-    def __init__(self, job: ScoringJob) -> None:
-        dedicate_process(job.threads)
-        self._job, self._device = job, torch.device(job.device)
-        self._supernet: Supernet = cloudpickle.loads(job.supernet)
-        self._scorer = Scorer(
-            self._supernet, job.calibration, job.validation, job.settings, self._device
-        )
-        self._objectives = cloudpickle.loads(job.objectives)
-        self._step: int | None = None
+    def __init__(
+        self, cargo: Cargo, cluster: ClusterSettings, scoring: ScoringSettings | None = None
+    ) -> None:
+        assert cluster.threads
+        dedicate_process(cluster.threads)
+        self._cargo, self._hang_seconds = cargo, cluster.hang_seconds
+        self._problem: Problem = ray.get(cargo.problem)
+        self._device = torch.device(cluster.device)
+        if scoring:
+            self._set_up(scoring)
 
     def ready(self) -> None:
         pass
 
-    def score(self, snapshot: Snapshot | Trials, paths: Sequence[SpacePath]) -> list[Any]:
-        with watching_for_hangs(self._job.hang_seconds):
-            if isinstance(snapshot, Trials):
-                return [self._try(snapshot, path) for path in paths]
-            return self._score(snapshot, paths)
+    def run(self, work: Work[Any], paths: Sequence[SpacePath]) -> Sequence[Any]:
+        with watching_for_hangs(self._hang_seconds):
+            return work.run(self._bench, paths)
 
-    def _score(self, snapshot: Snapshot, paths: Sequence[SpacePath]) -> list[Score]:
-        if snapshot.step != self._step:
-            self._scorer.load(ray.get(snapshot.weights))
-            self._step = snapshot.step
-        return self._scorer.score(
-            paths, snapshot.race, self._objectives if snapshot.final else None
-        )
-
-    def _try(self, trials: Trials, path: SpacePath) -> tuple[Trial, float | None]:
-        """Also gives the path's accuracy on the supernet."""
-        job, name = self._job, f"the path {self._supernet.space.architecture(path)}"
-        network = cloudpickle.loads(job.supernet).extract(path)  # with the initial weights
-        images = ray.get(trials.training), job.calibration, ray.get(trials.validation)
-        with blaming(network, lambda: name):
-            trial, logits = train_alone(
-                network,
-                images,
-                trials.settings,
-                trials.bar,
-                trials.seed,
-                job.settings,
-                self._device,
-            )
-        if not trial.stopped:
-            own = self._own_values(path, network, logits, images[2])
-            trial = replace(trial, score=trial.score._replace(own=own))
-        return trial, self._score(trials.snapshot, [path])[0].accuracy if trials.snapshot else None
-
-    def _own_values(
-        self, path: SpacePath, network: torch.nn.Module, logits: torch.Tensor, images: Images
-    ) -> tuple[float, ...]:
-        return own_values(
-            self._objectives,
-            lambda: copy.deepcopy(network).eval(),
-            architecture=self._supernet.space.architecture(path),
-            logits=logits,
-            labels=torch.tensor(images.labels),
-            **self._supernet.space.cost(path),
+    def _set_up(self, scoring: ScoringSettings) -> None:
+        splits = self._cargo.splits
+        self._bench = Bench(
+            self._problem, scoring, self._device, lambda kind: ray.get(splits[kind])
         )
 
 
 class SupernetActor(EvaluationActor):
-    def __init__(
-        self,
-        job: ScoringJob,
-        images: Images,
-        settings: TrainingSettings,
-        seed: int,
-        relaxed: Relaxed | None = None,
-    ) -> None:
-        super().__init__(job)
-        self._trainer: Trainer
-        if relaxed:
-            network, darts = cloudpickle.loads(relaxed[0]), relaxed[1]
-            self._trainer = DartsTrainer(network, images, settings, darts, seed, self._device)
-            self._supernet.to(self._device)
-        else:
-            self._trainer = Trainer(self._supernet, images, settings, seed, self._device)
-        fitting = images_that_fit(
-            self._supernet, self._supernet.shape, self._device, training=False
+    """It starts without settings, since the plan depends on its `abilities`."""
+
+    _group: Any = None
+
+    def abilities(self) -> Abilities:
+        device, supernet = self._device, copy.deepcopy(self._problem.supernet)
+        trainee = ray.get(self._cargo.trainee).network
+        return Abilities(
+            choose_precision("auto", device, launch_bound=True),
+            choose_precision("auto", device),
+            examples_that_fit(trainee.to(device), supernet.example, device, training=True),
+            examples_that_fit(supernet.to(device), supernet.example, device, training=False),
         )
-        self._block = min(job.settings.block or fitting, fitting)
 
-    def tuned(self) -> dict[str, Any]:
-        """The settings as this device and its free memory allow them."""
-        return {
-            "training.precision": self._trainer.precision,
-            "training.micro_batch": self._trainer.micro_batch,
-            "scoring.precision": self._scorer.precision,
-            "scoring.block": self._block,
-        }
+    def host_group(self) -> Rendezvous:
+        rendezvous, self._kept_open = host_rendezvous(ray.util.get_node_ip_address())
+        return rendezvous
 
-    def notes(self) -> list[str]:
-        return self._trainer.notes() + self._scorer.accelerator.notes
+    def join_group(self, rendezvous: Rendezvous, rank: int, ranks: int) -> None:
+        self._group = join_group(rendezvous, rank, ranks, self._device)
 
-    def host_group(self) -> Meeting:
-        meeting, self._kept_open = host_meeting(ray.util.get_node_ip_address())
-        return meeting
-
-    def join_group(self, meeting: Meeting, rank: int, ranks: int) -> None:
-        self._trainer.group = join_group(meeting, rank, ranks, self._device)
-
-    def load(self, step: int, state: Arrays) -> None:
+    def configure(
+        self,
+        training: TrainingSettings,
+        scoring: ScoringSettings,
+        seed: int,
+        step: int,
+        state: Arrays,
+    ) -> None:
+        self._set_up(scoring)
+        network, trainer = ray.get(self._cargo.trainee)
+        examples, task = self._bench.split(TRAIN), self._problem.task
+        self._trainer: Trainer = trainer(network, examples, training, seed, self._device, task)
+        self._trainer.group = self._group
         self._trainer.load(step, state)
 
     def train(self, paths: Sequence[SpacePath | None], together: int) -> tuple[float, list[str]]:
-        with watching_for_hangs(self._job.hang_seconds):
-            return self._trainer.train(paths, together), self.notes()
+        with watching_for_hangs(self._hang_seconds):
+            return self._trainer.train(paths, together), self._trainer.notes()
+
+    def scorer_notes(self) -> list[str]:
+        return self._bench.scorer.speedups.notes
 
     def step_seconds(self, seconds: float) -> float:
         return self._trainer.step_seconds(seconds)
 
-    def alone_seconds(
-        self,
-        path: SpacePath,
-        training: Images,
-        validation: Images,
-        settings: TrainingSettings,
-        seconds: float,
-    ) -> tuple[float, float]:
-        network, job = self._supernet.extract(path), self._job
-        images = training, job.calibration, validation
-        return time_alone(network, images, settings, job.settings, seconds, self._device)
-
     def state(self) -> tuple[int, Arrays]:
         return self._trainer.step, self._trainer.state()
-
-    def rescore(self, path: SpacePath, images: Images) -> tuple[Score, Arrays]:
-        """Return the score and batch-norm statistics of the path's stand-alone network, in fp32."""
-        network, scoring = self._supernet.extract(path), self._job.settings
-        statistics = to_arrays(calibrate(network, self._job.calibration, self._device))
-        outputs = predict(network, images, self._block, self._device, scoring.matches)
-        score = METRICS[scoring.metric](outputs, torch.tensor(images.labels))
-        return score._replace(own=self._own_values(path, network, outputs, images)), statistics
-
-    def test(
-        self, path: SpacePath, weights: Arrays | None, images: Images, templates: Images
-    ) -> Score:
-        """The score on other images of that network, or of one with its own weights."""
-        network = self._supernet.extract(path)
-        if weights:
-            network.load_state_dict(to_tensors(weights))
-        else:
-            calibrate(network, self._job.calibration, self._device)
-        scoring = self._job.settings
-        outputs = predict(network, images, self._block, self._device, scoring.matches)
-        if not scoring.matches:
-            return METRICS[scoring.metric](outputs, torch.tensor(images.labels))
-        enrolled = predict(network, templates, self._block, self._device, embeddings=True)
-        return across_sessions(
-            scoring.metric, (outputs, images.labels), (enrolled, templates.labels)
-        )
 
 
 class DiscriminatorActor:
@@ -233,7 +140,7 @@ class DiscriminatorActor:
         self._scores[step] |= scores
 
     def shrink(self, step: int) -> dict[str, float]:
-        """By the paths that were scored with the weights after `step`."""
+        """Shrink by the paths that were scored with the weights after `step`."""
         return self._shrinker.shrink(step, self._scores[step])
 
     def scores(self, paths: ArrayLike) -> np.ndarray:

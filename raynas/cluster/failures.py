@@ -17,7 +17,7 @@ class Lost(Regroup):
 
 
 def fetch(reference: Any) -> Any:
-    """`ray.get`, with a worker's failure as `Lost` or as one short error."""
+    """Return `ray.get`'s result, and raise a worker's failure as `Lost` or as one short error."""
     try:
         return ray.get(reference)
     except RayTaskError as error:
@@ -34,7 +34,7 @@ def fetch(reference: Any) -> Any:
 
 
 def fetch_all(references: list[Any]) -> list[Any]:
-    """Raises at the first failure, since the other ranks may wait for the failed one for ever."""
+    """Return all results, but raise at the first failure, since other ranks may wait for ever."""
     waiting = references
     while waiting:
         [done], waiting = ray.wait(waiting)

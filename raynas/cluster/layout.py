@@ -44,7 +44,7 @@ class ClusterSettings(Section):
         return self
 
     def resources(self, sharing: int = 1) -> dict[str, float]:
-        """Of an actor that shares its GPU with so many."""
+        """Return the Ray resources of one actor, when `sharing` actors use one GPU."""
         assert self.threads
         gpus = math.floor(1e4 / sharing) / 1e4  # Ray counts in ten-thousandths
         return {"num_cpus": self.threads, "num_gpus": gpus if self.device == "cuda" else 0}
@@ -53,7 +53,7 @@ class ClusterSettings(Section):
         return f"{self.threads} CPU" + (" and 1 GPU" if self.device == "cuda" else "")
 
     def capacity(self, sharing: int = 1) -> int:
-        """The actors that the cluster's nodes can hold."""
+        """Return how many actors the cluster's nodes can hold."""
         assert self.threads
         on_gpus = self.device == "cuda"
         slots = (
@@ -66,7 +66,7 @@ class ClusterSettings(Section):
         return int(sum(slots))
 
     def ranks(self) -> int:
-        """The trainers to run with now."""
+        """Return how many trainers to run with now."""
         assert self.trainers
         return max(min(self.capacity(), self.trainers), self.min_trainers or self.trainers)
 
@@ -80,7 +80,7 @@ class ClusterSettings(Section):
 def resolve(
     settings: ClusterSettings, batch: int, *, can_grow: bool, streamed: bool = False
 ) -> ClusterSettings:
-    """Fill in everything that a result depends on. The number of evaluators stays open."""
+    """Return the settings with all that a result depends on. The evaluators stay open."""
     device, nodes = settings.device, _nodes()
     if device == "auto":
         # Ray counts this machine's GPUs even where torch cannot use them.
@@ -113,7 +113,7 @@ def resolve(
 
 
 def for_tasks(settings: ClusterSettings, tasks: int, *, can_grow: bool) -> ClusterSettings:
-    """For independent tasks, which each take a GPU, or share the cores evenly."""
+    """Return the settings for independent tasks, which each take a GPU or a share of the cores."""
     fitting = resolve(settings.model_copy(update={"trainers": 1}), 2, can_grow=can_grow)
     assert fitting.threads
     share = max(min(fitting.threads * fitting.capacity() // tasks, fitting.threads), 1)

@@ -1,15 +1,16 @@
-"""The queue of paths to score, and the actors that come and go to work it off."""
+"""The queue of paths to work on, and the actors that come and go to empty it."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from raynas.cluster.failures import Lost, fetch
+from raynas.engine.work import Work
 from raynas.space.space import SpacePath
 
 LARGEST_CHUNK = 64  # paths: more would share more prefixes, and report progress less often
@@ -17,18 +18,20 @@ LATE_FACTOR, LATE_SECONDS = 3, 2.0  # a chunk is late after so many times its du
 _TICK_SECONDS = 0.25
 _MOST_LOSSES = 3  # of one path, which may be what kills its actors
 
+T = TypeVar("T")
+
 
 @dataclass
 class _Call:
     actor: Any
     paths: list[SpacePath]  # none while the actor starts
-    snapshot: Any = None
+    work: Work[Any] | None = None
     sent: float = field(default_factory=time.monotonic)
     late: bool = False
 
 
 class Pool:
-    """Actors have `ready()` and `score(snapshot, paths)`. Every submitted path is scored once.
+    """Actors have `ready()` and `run(work, paths)`. Every submitted path gets one result.
 
     Residents (the trainers) are there throughout. Evaluators are created while there is a backlog,
     up to `most()`. One that finds no room stays pending, which is what asks Ray's autoscaler for a
@@ -49,8 +52,7 @@ class Pool:
         self._calls: dict[ray.ObjectRef, _Call] = {}
         self._queue: deque[SpacePath] = deque()
         self._wanted: dict[SpacePath, int] = {}  # and how often each has been lost
-        self._snapshot: Any = None
-        self._patient = False
+        self._work: Work[Any] | None = None
         self._seconds_per_path: float | None = None
         self._last_work = time.monotonic()
         self._room, self._room_checked = 0, -math.inf
@@ -68,20 +70,27 @@ class Pool:
         """The actors that are up or on their way."""
         return len(self._idle) + len(self._calls)
 
-    def use(self, snapshot: Any, patient: bool = False) -> None:
-        """Score with these weights from now on. If `patient`, paths are dealt singly and once."""
-        self._snapshot, self._patient = snapshot, patient
-        self._queue.clear()
-        self._wanted.clear()
+    def map(self, work: Work[T], paths: Sequence[SpacePath]) -> Iterator[dict[SpacePath, T]]:
+        """Yield the paths' results as they arrive, and nothing new after each short wait."""
+        self.submit(work, paths)
+        while self._wanted:
+            yield self.collect(work)
 
-    def submit(self, paths: Iterable[SpacePath]) -> None:
-        """Neighbours are dealt together, so paths that share prefixes should be neighbours."""
+    def submit(self, work: Work[Any], paths: Iterable[SpacePath]) -> None:
+        """Queue the paths, and drop what is left of any other work.
+
+        Neighbours are dealt together, so paths that share prefixes should be neighbours.
+        """
+        if work is not self._work:
+            self._work, self._wanted = work, {}
+            self._queue.clear()
         for path in paths:
             self._wanted[path] = 0
             self._queue.append(path)
 
-    def collect(self) -> dict[SpacePath, Any]:
-        """Some of the scores, or none if a short while passes without any."""
+    def collect(self, work: Work[T]) -> dict[SpacePath, T]:
+        """Return some of the work's results, or none if a short while passes without any."""
+        assert work is self._work
         self._deal()
         scores: dict[SpacePath, Any] = {}
         if self._calls and ray.wait(list(self._calls), timeout=_TICK_SECONDS)[0]:
@@ -92,7 +101,7 @@ class Pool:
         return scores
 
     def release_idle(self) -> None:
-        """To be called now and then while nothing is being scored."""
+        """Let evaluators go that have been idle for long. Call it now and then between work."""
         if time.monotonic() - self._last_work >= self._idle_seconds:
             for actor in self.evaluators[self._fewest :]:
                 self._drop(actor)
@@ -102,18 +111,17 @@ class Pool:
             self._drop(actor)
 
     def _deal(self) -> None:
-        if self._idle and not self._queue and not self._patient:
+        is_long = bool(self._work and self._work.is_long)
+        if self._idle and not self._queue and not is_long:
             self._duplicate_late()
         # Shorter chunks at the end of the queue even out the load.
         size = math.ceil(len(self._queue) / max(2 * self.ready - 1, 1))
-        size = min(size, 1 if self._patient else LARGEST_CHUNK)
+        size = min(size, 1 if is_long else LARGEST_CHUNK)
         while self._queue and self._idle:
             taken = [self._queue.popleft() for _ in range(min(size, len(self._queue)))]
             if paths := [path for path in taken if path in self._wanted]:
                 actor = self._idle.pop(0)
-                self._calls[actor.score.remote(self._snapshot, paths)] = _Call(
-                    actor, paths, self._snapshot
-                )
+                self._calls[actor.run.remote(self._work, paths)] = _Call(actor, paths, self._work)
         if time.monotonic() - self._room_checked > 1:
             self._room, self._room_checked = self._most(), time.monotonic()
         self._grow(max(min(self._room, len(self._wanted)), self._fewest))
@@ -123,9 +131,8 @@ class Pool:
     def _duplicate_late(self) -> None:
         """A score is the same wherever it is computed, so whichever copy comes first will do."""
         for call in self._calls.values():
-            due = LATE_SECONDS + LATE_FACTOR * len(call.paths) * (
-                self._seconds_per_path or math.inf
-            )
+            expected = len(call.paths) * (self._seconds_per_path or math.inf)
+            due = LATE_SECONDS + LATE_FACTOR * expected
             if call.paths and not call.late and time.monotonic() - call.sent > due:
                 call.late = True
                 self._requeue(call)
@@ -140,9 +147,8 @@ class Pool:
             for path in self._owed(call):
                 self._wanted[path] += 1
             # Evaluators that are on their way may never find room, so they are not counted on.
-            if (resident and not self.ready) or max(
-                self._wanted.values(), default=0
-            ) > _MOST_LOSSES:
+            is_stranded = resident and not self.ready
+            if is_stranded or max(self._wanted.values(), default=0) > _MOST_LOSSES:
                 raise
             if not call.late:
                 self._requeue(call)
@@ -160,7 +166,7 @@ class Pool:
         return {path: by_path[path] for path in owed}
 
     def _owed(self, call: _Call) -> list[SpacePath]:
-        return [p for p in call.paths if p in self._wanted and call.snapshot is self._snapshot]
+        return [p for p in call.paths if p in self._wanted and call.work is self._work]
 
     def _requeue(self, call: _Call) -> None:
         owed = self._owed(call)

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raynas.cluster.actors import DiscriminatorActor
 from raynas.cluster.failures import Lost, fetch
 from raynas.discriminator.shrinker import Rule
-from raynas.engine.metrics import Score
+from raynas.scores import Score
 from raynas.space.space import Space, SpacePath
 
 
@@ -30,7 +30,7 @@ class RemoteDiscriminator:
             self._actor.collect.remote(step, scores)
 
     def shrink(self, step: int) -> dict[str, float]:
-        """Once for each step, however often the pipeline starts anew."""
+        """Return the stage's report. It shrinks once, however often the workers start anew."""
         if step not in self._stages:
             self._stages[step] = self._call(lambda actor: actor.shrink.remote(step))
         return self._stages[step]
@@ -46,8 +46,11 @@ class RemoteDiscriminator:
     def close(self) -> None:
         if self._actor:
             ray.kill(self._actor)
+            self._actor = None
 
     def start(self) -> None:
+        if self._actor:
+            return
         # Beside the driver, whose node the run cannot outlive in any case.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(DiscriminatorActor).options(num_cpus=0, scheduling_strategy=here)
@@ -58,8 +61,7 @@ class RemoteDiscriminator:
             self._actor.shrink.remote(step)
 
     def _call(self, send: Callable[[Any], Any]) -> Any:
-        if not self._actor:
-            self.start()
+        self.start()
         try:
             return fetch(send(self._actor))
         except Lost:

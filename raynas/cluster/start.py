@@ -7,12 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import ray
 
 from raynas.errors import RaynasError
 from raynas.machine import usable_cores
+from raynas.private.ray import without_outside_contact
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, the node's address is then loopback
@@ -56,14 +56,15 @@ def connect(address: str | None = None, **options: Any) -> Iterator[bool]:
 @contextmanager
 def privately() -> Iterator[None]:
     """Ray processes that start within the block stay on loopback and contact nothing."""
-    with (
-        mock.patch.dict(os.environ, _PRIVATE),
-        # Ray read that variable when it was imported, which a user's script may have done first.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # Even with include_dashboard=False this starts a process that queries cloud metadata.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
+    before = {name: os.environ[name] for name in _PRIVATE if name in os.environ}
+    os.environ.update(_PRIVATE)
+    try:
+        with without_outside_contact():
+            yield
+    finally:
+        for name in _PRIVATE:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A space's continuous relaxation: every edge runs all of its options, and sums them by weight."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,15 @@ from raynas.darts.mixing import Mixing
 from raynas.engine.calibration import is_plain_sequence
 from raynas.errors import RaynasError
 from raynas.networks.blocks import without_affine
+from raynas.private.torch import children_by_name
 from raynas.space.space import Space
 from raynas.supernet.cell import Cell, Zero
 from raynas.supernet.choice import Choice
 from raynas.supernet.derived_weights import derive_weights_on_access
+from raynas.supernet.inputs import call
 from raynas.supernet.probe import torch_threads
 from raynas.supernet.supernet import Supernet
+from raynas.trees import tensors_in
 
 # An option made of these alone gives the same on every edge that leaves a node.
 _WEIGHTLESS = (nn.Identity, nn.ReLU, nn.AvgPool2d, nn.MaxPool2d, nn.BatchNorm2d, nn.Sequential)
@@ -96,7 +100,7 @@ class MixedCell(nn.Module):
 def _run(
     option: nn.Module, index: int, x: Tensor | None, weight: Tensor, shared: dict[object, Tensor]
 ) -> tuple[Tensor, Tensor | None]:
-    """Its output, and the weight if that is still to be applied.
+    """Return the option's output, and the weight if that is still to be applied.
 
     What the options on a node's edges have in common is kept in `shared`. A last batch norm takes
     the weight as its scale, which saves a pass and a stored map.
@@ -144,6 +148,7 @@ class Relaxation(nn.Module):
         super().__init__()
         _check(supernet.space, network)
         self.normalize, self.network, self.mixing = supernet.normalize, network, mixing
+        self.rescale = supernet.rescale
         choices = {name: choice for choice, name in mixing.graph.nodes("name")}
         self._cells: list[MixedCell] = []
         for place, cell in list(network.named_modules()):
@@ -152,11 +157,11 @@ class Relaxation(nn.Module):
                 places = [mixing.places[choices[name]] for name in names]
                 self._cells.append(MixedCell(cell, places, partial))
                 for parent, name in list(_holders(network, cell)):
-                    parent._modules[name] = self._cells[-1]
+                    parent.add_module(name, self._cells[-1])
         with torch.no_grad(), torch_threads(1):
             self.weights = mixing()
             try:
-                self.eval()(torch.zeros(2, *supernet.shape))
+                self.eval()(supernet.example.blank(2))
             except RaynasError:
                 raise
             except Exception as error:
@@ -166,12 +171,15 @@ class Relaxation(nn.Module):
         derive_weights_on_access(network)
         self.train()
 
-    def forward(self, images: Tensor) -> Tensor:
-        """With `self.weights`, which the trainer takes from `self.mixing`."""
-        scalars, width = self.weights.to(images.device).flatten().unbind(), self.weights.shape[1]
+    def forward(self, inputs: Any, /) -> Any:
+        """Return the output with `self.weights`, which the trainer takes from `self.mixing`."""
+        weights = self.weights.to(tensors_in(inputs)[0].device)
+        scalars, width = weights.flatten().unbind(), weights.shape[1]
         for cell in self._cells:
             cell.weights = [scalars[place * width :][:width] for place in cell.places]
-        return self.network(self.normalize(images))
+        for part in (self.normalize, self.network, self.rescale):
+            inputs = inputs if part is None else call(part, inputs)
+        return inputs
 
 
 def _check(space: Space, network: nn.Module) -> None:
@@ -187,4 +195,4 @@ def _check(space: Space, network: nn.Module) -> None:
 
 def _holders(network: nn.Module, module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     for parent in network.modules():
-        yield from ((parent, name) for name, child in parent._modules.items() if child is module)
+        yield from ((parent, name) for name, child in children_by_name(parent) if child is module)

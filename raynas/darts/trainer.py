@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from raynas.darts.relaxation import Relaxation
 from raynas.data.images import Images
-from raynas.engine.batches import Batches
+from raynas.data.protocols import Batches, Split
 from raynas.engine.device import Precision
 from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.schema import Section
 from raynas.seeds import stream
 from raynas.space.space import SpacePath
+from raynas.tasks.task import Task
 
 _RADIUS = 0.01  # of the central difference
 _TRAVEL = 3.0  # how far the default rate lets a logit move in a whole search
@@ -38,9 +39,9 @@ class DartsSettings(Section):
     """MAP-DARTS: the share of each of the prior's transitions that is spread evenly at first."""
 
 
-def search_steps(training: TrainingSettings, darts: DartsSettings, images: int) -> int:
-    """An epoch is a pass over the half of the images that trains the weights."""
-    return training.steps(images - images // 2) if darts.warmup < 1 else 0
+def search_steps(training: TrainingSettings, darts: DartsSettings, examples: int) -> int:
+    """Return the steps. An epoch is a pass over the half of the data that trains the weights."""
+    return training.steps(examples - examples // 2) if darts.warmup < 1 else 0
 
 
 class DartsTrainer(Trainer):
@@ -56,16 +57,19 @@ class DartsTrainer(Trainer):
     def __init__(
         self,
         network: Relaxation,
-        images: Images,
+        examples: Split,
         settings: TrainingSettings,
-        darts: DartsSettings,
         seed: int,
         device: torch.device,
+        task: Task | None = None,
+        *,
+        darts: DartsSettings,
     ) -> None:
-        order = stream(seed, "halves").permutation(len(images))
-        order = order[images.labels[order].argsort(kind="stable")]
-        super().__init__(network, images[order[::2]], settings, seed, device)
-        self._held_out = Batches(images[order[1::2]], settings.batch, settings, seed + 1, device)
+        order = stream(seed, "halves").permutation(len(examples))
+        if isinstance(examples, Images) and examples.labels.ndim == 1:
+            order = order[examples.labels[order].argsort(kind="stable")]
+        super().__init__(network, examples[order[::2]], settings, seed, device, task)
+        self._held_out = examples[order[1::2]].batches(settings.batch, settings, seed + 1, device)
         self._darts, self._warmup = darts, int(darts.warmup * self.steps)
         self._rate = darts.learning_rate or _TRAVEL / max(self.steps - self._warmup, 1)
         self._architecture = Optimiser(
@@ -77,7 +81,7 @@ class DartsTrainer(Trainer):
         self._own_state |= self._architecture.buffers
 
     def architecture_gradient(self) -> Tensor:
-        """Of the held-out loss by `network.weights`, summed over the ranks."""
+        """Return the held-out loss's gradient by `network.weights`, summed over the ranks."""
         if self._darts.order == 1:
             return self._mixing_gradient(self._held_out)
         weights, buffers = self._optimiser.parameters, self._optimiser.buffers
@@ -104,7 +108,7 @@ class DartsTrainer(Trainer):
         return direct - rate * (sides[0] - sides[1]) / (2 * radius)
 
     def step_seconds(self, seconds: float) -> float:
-        """The mean over the schedule, of which the warm-up's steps do less."""
+        """Return the mean over the schedule, in which the warm-up's steps do less."""
         times = []
         for warmup in (sys.maxsize, 0):
             self._warmup = warmup
@@ -128,7 +132,7 @@ class DartsTrainer(Trainer):
         return super()._step(paths)
 
     def _mixing_gradient(self, batches: Batches, precision: Precision | None = None) -> Tensor:
-        """The weights' own gradients, a third of the work, are not computed."""
+        """Return it without computing the weights' own gradients, which are a third of the work."""
         learning = [p for p in self._optimiser.parameters.values() if p.requires_grad]
         for weight in learning:
             weight.requires_grad = False
@@ -143,8 +147,8 @@ class DartsTrainer(Trainer):
         self, batches: Batches, precision: Precision | None = None, mixing: bool = False
     ) -> None:
         self.network.weights.requires_grad_(mixing)
-        for images, labels in self._parts(batches):
-            self._accumulate(images, labels, batches.size, precision)
+        for part in self._parts(batches):
+            self._accumulate(part, precision)
 
     def _take_mixing_gradient(self) -> Tensor:
         weights = self.network.weights

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from raynas.data.decoding import FULL_RANGE, Range, Size, decode
-from raynas.data.images import IGNORED, Images
+from raynas.data.images import Images
 from raynas.data.listing import Kind, Listing, Reader
 from raynas.data.mask_classes import find_mask_values
-from raynas.data.masks import Masks
+from raynas.data.masks import IGNORED, Masks
 from raynas.data.naming import printable
 from raynas.data.separation import MATES, given_splits, separate
 from raynas.data.sessions import MANIFEST

@@ -1,13 +1,16 @@
 """Labelled images whose pixels are in memory, or are decoded when they are asked for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
 
+from raynas.data.augmentation import Augmentation, as_input
+from raynas.data.batches import ImageBatches, image_and_target
+from raynas.data.protocols import Block
 from raynas.data.streamed import Streamed
-
-IGNORED = 255  # in a mask, a pixel that belongs to no class
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,21 @@ class Images:
         places = rng.permutation(self.labels.max() + 1)[self.labels]
         count = max(count, np.bincount(places).max() + 2)
         return self._in_memory(np.argsort(places, kind="stable")[:count])
+
+    def blocks(self, size: int, device: torch.device) -> Iterator[Block]:
+        if isinstance(self.pixels, Streamed):
+            self.pixels.prepare()
+        for start in range(0, len(self), size):
+            some = self[start : start + size]
+            pixels, labels = (
+                torch.tensor(np.asarray(x), device=device) for x in (some.pixels, some.labels)
+            )
+            yield Block(*image_and_target(pixels, labels, self.masked), as_input)
+
+    def batches(
+        self, size: int, augmentation: Augmentation, seed: int, device: torch.device
+    ) -> ImageBatches:
+        return ImageBatches(self, size, augmentation, seed, device)
 
     def _in_memory(self, rows: np.ndarray) -> Self:
         return replace(self, pixels=np.asarray(self.pixels[rows]), labels=self.labels[rows])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from raynas.data.images import IGNORED
+from raynas.data.masks import IGNORED
 
 _FIRST = 7  # names that are shown of many
 _RAREST = 3

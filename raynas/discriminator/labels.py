@@ -4,19 +4,19 @@ import numpy as np
 
 
 def cost_bands(cost: np.ndarray, bands: int) -> np.ndarray:
-    """Paths of equal cost share a band."""
+    """Return each path's band. Paths of equal cost share one."""
     return np.searchsorted(np.sort(cost), cost) * bands // len(cost)
 
 
 def label_paths(
-    accuracy: np.ndarray, loss: np.ndarray, cost: np.ndarray, ratio: float, bands: int
+    merit: np.ndarray, loss: np.ndarray, cost: np.ndarray, ratio: float, bands: int
 ) -> np.ndarray:
-    """True for the best `ratio` of the paths in each of `bands` equally full ranges of cost.
+    """Return True for the best `ratio` of the paths in each of `bands` equally full ranges of cost.
 
     With one band this is the paper's rule, which would label the cheap end of a front weak.
-    The loss breaks ties in accuracy.
+    The loss breaks ties in merit.
     """
-    band, ranking = cost_bands(cost, bands), np.lexsort((loss, -accuracy))
+    band, ranking = cost_bands(cost, bands), np.lexsort((loss, -merit))
     good = np.zeros(len(cost), bool)
     for members in (ranking[band[ranking] == b] for b in np.unique(band)):
         good[members[: max(round(ratio * len(members)), 1)]] = True

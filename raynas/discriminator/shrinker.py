@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy
@@ -12,11 +11,13 @@ from pydantic import Field, PositiveInt
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
 from raynas.discriminator.labels import cost_bands, label_paths
 from raynas.schema import Section
+from raynas.scores import Score
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, Limits
 from raynas.space.space import Space, SpacePath
 
 _REFERENCE = 2048  # feasible paths that stand for the whole space
+_TREND_NOISE = 0.1  # the standard error of a rank correlation over a hundred paths
 
 
 class ShrinkingSettings(Section):
@@ -35,11 +36,11 @@ class ShrinkingSettings(Section):
     racing: bool = True
     """With about 200 paths or more, stop scoring each as soon as its label is clear."""
     memory: bool = True
-    """Wait until large paths lead, then let all discriminators vote. Else the last decides."""
+    """Wait while large paths catch up, then let all discriminators vote. Else the last decides."""
     floor: float = Field(default=0.09, gt=0, le=1)
     """With `memory`, the least share of the space that is kept."""
     size_weight: float = Field(default=0.7, ge=0, lt=1)
-    """With `memory` and no cost objective, the least correlation of the vote with a path's size."""
+    """With `memory` and no cost objective, the least weight of size, once large paths lead."""
     reliability: float = Field(default=0.5, ge=0, lt=1)
     """A stage shrinks nothing unless this share of its scores' variance is more than noise."""
 
@@ -53,27 +54,26 @@ class Rule:
     seed: int
 
     def costs(self, space: Space, paths: ArrayLike) -> np.ndarray:
-        """What the bands are of."""
+        """Return the cost by which paths are put in bands."""
         return space.columns(paths)[self.traded] if self.traded else space.live_macs(paths)
 
 
-def reliability_of(scores: list[Any], bands: np.ndarray) -> float:
-    """The share of the variance within bands that both halves of the images agree on.
+def reliability_of(scores: list[Score], bands: np.ndarray) -> float:
+    """Return the share of the variance within bands that both halves of the examples agree on.
 
     Only the middle of each band counts, since that is where labels change.
     """
-    accuracy = np.array([score.accuracy for score in scores])
+    offsets = np.array([score.merit for score in scores])
     for band in np.unique(bands):
-        accuracy[bands == band] -= np.median(accuracy[bands == band])
-    longest, spread = (
-        max(len(score.trail) for score in scores),
-        scipy.stats.iqr(accuracy, scale="normal"),
-    )
+        offsets[bands == band] -= np.median(offsets[bands == band])
+    longest = max(len(score.running) for score in scores)
+    spread = scipy.stats.iqr(offsets, scale="normal")
     gaps = [
-        score.trail[longest // 2 - 1] - score.trail[-1]
-        for score, offset in zip(scores, accuracy, strict=True)
-        if len(score.trail) == longest > 0 and abs(offset) <= 1.5 * spread
+        score.running[longest // 2 - 1] - score.running[-1]
+        for score, offset in zip(scores, offsets, strict=True)
+        if len(score.running) == longest > 0 and abs(offset) <= 1.5 * spread
     ]
+    gaps = [gap for gap in gaps if np.isfinite(gap)]
     return max(float(1 - np.var(gaps) / spread**2), 0) if spread and gaps else 0.0
 
 
@@ -81,12 +81,15 @@ def why_not_shrunk(stage: Mapping[str, float], settings: ShrinkingSettings) -> s
     if stage["shrank"]:
         return ""
     noisy = stage["reliability"] < settings.reliability
-    return "they differ mostly by noise" if noisy else "small paths still lead"
+    return (
+        "they differ mostly by noise" if noisy else "large paths may yet catch up with small ones"
+    )
 
 
 class Shrinker:
-    """A supernet underrates large paths until late, so labels compare paths of like cost. Size is
-    then given the weight that the first, uniform stage found for it, or `size_weight` if more.
+    """A supernet can underrate large paths, so labels compare paths of like cost.
+
+    Size then gets the weight that the unshrunk space showed for it, which may be negative.
     """
 
     def __init__(self, space: Space, rule: Rule) -> None:
@@ -96,6 +99,7 @@ class Shrinker:
         self._sizes = space.live_macs(self._reference)
         self._voters: list[tuple[Discriminator, float, float]] = []  # with mean and deviation
         self._size_weight = 0.0
+        self._trends: list[float] = []  # each stage's rank correlation of score with size
         costs, bands = rule.costs(space, self._reference), rule.shrinking.bands
         self._edges = np.empty(0)  # of the bands that each keep their own share
         if rule.traded:
@@ -103,29 +107,30 @@ class Shrinker:
             self._edges = np.array([costs[band == b].min() for b in np.unique(band)[1:]])
         self._cuts = np.zeros(len(self._edges) + 1)
 
-    def shrink(self, step: int, scores: Mapping[SpacePath, Any]) -> dict[str, float]:
-        """Also tells how reliable the scores are, how they rise with size, and what is left."""
+    def shrink(self, step: int, scores: Mapping[SpacePath, Score]) -> dict[str, float]:
+        """Return how reliable the scores are, how they rise with size, and what is left."""
         rule, shrinking, paths = self._rule, self._rule.shrinking, sorted(scores)
-        accuracy, _, loss = np.array([scores[path][:3] for path in paths]).T
-        costs = rule.costs(self._space, paths)
-        reliability = reliability_of([scores[p] for p in paths], cost_bands(costs, shrinking.bands))
-        sizes = self._space.live_macs(paths)
-        trend = (
-            scipy.stats.spearmanr(sizes, accuracy)[0] if np.ptp(sizes) and np.ptp(accuracy) else 0
-        )
-        # While small paths lead, the scores show what learns quickly, not what learns well.
-        premature = shrinking.memory and not self._voters and trend < 0
-        if shrank := bool(reliability >= shrinking.reliability and not premature):
+        merit, _, loss = np.array([scores[path][:3] for path in paths]).T
+        costs, sizes = rule.costs(self._space, paths), self._space.live_macs(paths)
+        reliability = trend = 0.0
+        if (sound := np.isfinite(merit)).any():
+            usable = [scores[path] for path, is_sound in zip(paths, sound, strict=True) if is_sound]
+            reliability = reliability_of(usable, cost_bands(costs, shrinking.bands)[sound])
+            if np.ptp(sizes[sound]) and np.ptp(merit[sound]):
+                trend = scipy.stats.spearmanr(sizes[sound], merit[sound])[0]
+        self._trends.append(trend)
+        shrank = reliability >= shrinking.reliability and not self._is_premature()
+        if shrank:
             voter = Discriminator(
                 self._space, rule.discriminator, stream(rule.seed, "discriminator", step)
             )
-            good = label_paths(accuracy, loss, costs, shrinking.ratio, shrinking.bands)
+            good = label_paths(merit, loss, costs, shrinking.ratio, shrinking.bands)
             voter.fit(self._space.rows(paths), good)
             if not shrinking.memory:
                 self._voters = [(voter, 0, 1)]
             else:
                 if not self._voters and not rule.traded:
-                    self._size_weight = max(trend, shrinking.size_weight)
+                    self._size_weight = self._weight_of_size(trend)
                 self._add(voter)
         share = float((self.scores(self._reference) > 0).mean())
         return {
@@ -137,17 +142,34 @@ class Shrinker:
         }
 
     def votes(self, paths: ArrayLike) -> np.ndarray:
-        """The discriminators' standardised logits, summed; zero while there are none."""
+        """Return the sum of the discriminators' standardised logits, or zero if there are none."""
         votes = ((voter.scores(paths) - mean) / spread for voter, mean, spread in self._voters)
         return sum(votes, np.zeros(len(self._space.rows(paths))))
 
     def scores(self, paths: ArrayLike) -> np.ndarray:
-        """Positive for the paths of the shrunk space."""
+        """Return a number for each path, which is positive within the shrunk space."""
         if not self._voters:
             return np.ones(len(self._space.rows(paths)))
         if not self._rule.shrinking.memory:
             return self.votes(paths)
         return self._merits(paths) - self._cuts[self._bands(paths)]
+
+    def _is_premature(self) -> bool:
+        """Return whether small paths may lead only because they learn sooner.
+
+        That is ruled out once a stage passes in which large paths gain nothing on them.
+        """
+        shrinking, trends = self._rule.shrinking, self._trends
+        if not shrinking.memory or self._voters or trends[-1] >= 0:
+            return False
+        if len(trends) == 1:
+            return shrinking.stages > 1
+        return trends[-1] > trends[-2] + _TREND_NOISE
+
+    def _weight_of_size(self, trend: float) -> float:
+        """Return the trend, raised towards `size_weight` as far as large paths clearly lead."""
+        evidence = min(trend / (2 * _TREND_NOISE), 1)
+        return max(trend, evidence * self._rule.shrinking.size_weight) if trend > 0 else trend
 
     def _add(self, voter: Discriminator) -> None:
         logits, shrinking = voter.scores(self._reference), self._rule.shrinking

@@ -5,46 +5,36 @@ A unit is a largest part without a choice in it: an option, the stem, the head.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raynas.engine.device import Precision
 from raynas.engine.graphs import Forward, Graphs, layout
-from raynas.engine.kernels import Route, kernel_routes, routed
-from raynas.schema import Section
 from raynas.supernet.cell import Cell
 from raynas.supernet.choice import Choice
+from raynas.supernet.inputs import Example
+from raynas.supernet.overrides import Overrides
 from raynas.supernet.probe import probe
 
 # The forward MACs that a unit must have before it: 3 s of an H200, twice its time to compile.
 _REPAID_MACS = 2e13
 
 
-class EngineSettings(Section):
-    precision: Precision = "auto"
-    """`fp32`, `bf16`, or `auto` for bf16 where it is faster."""
-    graphs: bool = False
-    """Replay each option as a CUDA graph. Not yet run on a GPU."""
-    fuse: bool | Literal["auto"] = False
-    """Compile each option; `auto` does so on a GPU if the run repays it. Not yet run on a GPU."""
-
-
 def fusion_pays(network: nn.Module, macs: float, device_type: str) -> bool:
-    """`macs` are all that one actor will spend."""
+    """Return whether compiling repays its time, if one actor will spend so many `macs`."""
     return device_type == "cuda" and macs >= _REPAID_MACS * len(list(_units(network)))
 
 
-def runs_a_part_twice(network: nn.Module, shape: tuple[int, int, int]) -> bool:
-    """A second replay would overwrite what the first has kept for the backward pass."""
+def runs_a_part_twice(network: nn.Module, example: Example) -> bool:
+    """Return whether it does, in which case a second replay would spoil the backward pass."""
     calls: Counter[nn.Module] = Counter()
     parts = [m for m in network.modules() if list(m.children()) or m.state_dict()]
     hooks = [part.register_forward_hook(lambda m, *_: calls.update([m])) for part in parts]
     try:
-        probe(network, shape)
+        probe(network, example)
     finally:
         for hook in hooks:
             hook.remove()
@@ -52,50 +42,29 @@ def runs_a_part_twice(network: nn.Module, shape: tuple[int, int, int]) -> bool:
 
 
 class Accelerator:
-    """
+    """Compiles each unit of a network if `fuse`, and captures it if `graphs`.
+
     Attributes:
-        active: Whether any unit is to be compiled or captured.
         notes: What could not be, and why.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        shape: tuple[int, int, int],
-        settings: EngineSettings,
-        device: torch.device,
-        steady: bool = True,
-    ) -> None:
-        """`steady` is whether a unit does the same work in every step."""
+    def __init__(self, network: nn.Module, fuse: bool, graphs: bool) -> None:
         self.notes: list[str] = []
-        self._fuse, self._graphs = settings.fuse is True, Graphs() if settings.graphs else None
-        if self._graphs and device.type != "cuda":
-            self.notes.append("CUDA graphs need a GPU, so none is used")
-            self._graphs = None
-        self.active = bool(self._fuse or self._graphs)
-        if self.active and not steady:
-            self.notes.append("a mixed or regularised network is not compiled or captured")
-            self.active = False
-        if self.active and runs_a_part_twice(network, shape):
-            self.notes.append("the network runs a layer twice, so it is not compiled or captured")
-            self.active = False
-        self._routes = kernel_routes(network)
+        self._fuse, self._graphs = fuse, Graphs() if graphs else None
         self._names = {module: name for name, module in network.named_modules()}
 
-    def take_over(self, root: nn.Module, mode: Callable[[], Hashable] = lambda: None) -> None:
-        """`mode` tells apart the states in which a unit does different work on like inputs."""
-        for unit, rivals in _units(root) if self.active else ():
-            route: Route = unit, "forward", partial(self._run, unit, unit.forward, rivals, mode, {})
-            self._routes.append(route)
+    def overrides(
+        self, root: nn.Module, inner: Overrides, mode: Callable[[], Hashable]
+    ) -> Overrides:
+        """Return what is to stand in for each unit, around any `inner` override of it.
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Outside the block the network is as it was, so it can be copied and exported."""
-        # Options share their code, which the compiler would otherwise give up on after 8 shapes.
-        limits = {"recompile_limit": 10**4, "accumulated_recompile_limit": 10**4}
-        patch = torch._dynamo.config.patch(limits) if self._fuse else nullcontext()
-        with routed(self._routes), patch:
-            yield
+        `mode` tells apart the states in which a unit does different work on like inputs.
+        """
+        overrides: Overrides = {}
+        for unit, rivals in _units(root):
+            eager = inner.get((unit, "forward"), unit.forward)
+            overrides[unit, "forward"] = partial(self._run, unit, eager, rivals, mode, {})
+        return overrides
 
     def _run(
         self,
@@ -154,7 +123,7 @@ class Accelerator:
 
 
 def _units(module: nn.Module, rivals: object = None) -> Iterator[tuple[nn.Module, object]]:
-    """Each with the choice that it is an option of, or itself. A single layer gains nothing."""
+    """Yield each unit of several layers, with the choice that it is an option of, or itself."""
     holder = isinstance(module, nn.ModuleList | nn.ModuleDict)
     if isinstance(module, Choice):
         for option in module.options:

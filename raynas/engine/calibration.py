@@ -9,41 +9,38 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.engine.device import compute_type
 from raynas.engine.frozen import ACTIVATIONS, Frozen, scale_and_activate, suits_onednn
+from raynas.private.torch import CONVOLVE, BatchNorm, has_forward_hooks
 from raynas.supernet.freezing import is_frozen
+from raynas.supernet.overrides import Overrides
 
 _WORDS = ("same", "valid")  # paddings that oneDNN's operators do not take
 _ROW = 256  # values that a CPU reduces side by side
 
 
 def is_plain_sequence(module: nn.Module) -> TypeGuard[nn.Sequential]:
-    """Whether running the module is just running its children in turn."""
-    return type(module).forward is nn.Sequential.forward and not _is_hooked(module)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Return whether running the module is just running its children in turn."""
+    return type(module).forward is nn.Sequential.forward and not has_forward_hooks(module)
 
 
 class Calibration:
-    """Takes over a network that is in evaluation mode. Its modules and their names stay.
+    """Measures and folds the batch norms of a network in evaluation mode, through `overrides`.
 
     If it is `replayed`, by the compiler or as CUDA graphs, all of its state stays in tensors.
     """
 
     def __init__(self, network: nn.Module, replayed: bool = False) -> None:
         self.is_measuring, self._replayed = False, replayed
-        self._measured: dict[_BatchNorm, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._measured: dict[BatchNorm, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._folded: dict[nn.Module, dict[Hashable, Frozen]] = defaultdict(dict)  # by norm
+        self.overrides: Overrides = {}
         for module in network.modules():
             if is_plain_sequence(module):
-                module.forward = partial(_in_turn, self._fuse(list(module)))  # type: ignore[method-assign]
-        for module in network.modules():
-            if isinstance(module, _BatchNorm):
-                module.register_forward_pre_hook(self._measure)
+                self.overrides[module, "forward"] = partial(_in_turn, self._fuse(list(module)))
+            elif isinstance(module, BatchNorm):
+                self.overrides[module, "forward"] = partial(self._normalise, module, module.forward)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -62,20 +59,25 @@ class Calibration:
             self.is_measuring = False
             self._measured.clear()
 
-    def _measure(self, norm: _BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+    def _normalise(self, norm: BatchNorm, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self._measure(norm, x)
+        return forward(x)
+
+    def _measure(self, norm: BatchNorm, x: Tensor) -> None:
         if not self.is_measuring:
             return
         if not self._replayed:
             self._folded.pop(norm, None)
         if not is_frozen(norm):
-            _set_statistics(norm, *(measured := moments(inputs[0])))
+            measured = moments(x)
+            _set_statistics(norm, *measured)
             if not self._replayed:
                 self._measured[norm].append(measured)
 
     def _fuse(self, layers: list[nn.Module]) -> list[Callable[[Any], Any]]:
         fused: list[Callable[[Any], Any]] = []
         while layers:
-            kinds = [None if _is_hooked(layer) else type(layer) for layer in layers[:3]]
+            kinds = [None if has_forward_hooks(layer) else type(layer) for layer in layers[:3]]
             conv = layers[0]
             plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
             if plain and kinds[:2] == [nn.Conv2d, nn.BatchNorm2d] and conv.padding not in _WORDS:
@@ -92,10 +94,10 @@ class Calibration:
             x = conv(x)
             if self._replayed or not suits_onednn(x, x.dtype):
                 return activation(norm(x))
-            self._measure(norm, (x,))
+            self._measure(norm, x)
             return scale_and_activate(x, *_as_line(norm), activation)
         if self._replayed:
-            return activation(conv._conv_forward(x, *_fold(conv, norm, compute_type(x))))
+            return activation(getattr(conv, CONVOLVE)(x, *_fold(conv, norm, compute_type(x))))
         made, key = self._folded[norm], (conv, activation, x.shape[1:], x.stride(1))
         if key not in made:
             made[key] = Frozen(conv, *_fold(conv, norm, compute_type(x)), activation, x)
@@ -103,7 +105,7 @@ class Calibration:
 
 
 def _as_line(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
-    """What it multiplies each channel by, and then adds."""
+    """Return what it multiplies each channel by, and then adds."""
     assert norm.running_mean is not None and norm.running_var is not None
     scale = torch.rsqrt(norm.running_var + norm.eps)
     scale = scale if norm.weight is None else scale * norm.weight
@@ -118,7 +120,7 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> tuple[Te
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The fp32 mean and biased variance of each channel of [images, channels, ...]."""
+    """Return the fp32 mean and biased variance of each channel of [images, channels, ...]."""
     if torch.compiler.is_compiling():  # in a form that it can fuse
         return torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)[::-1]
     channels, groups = x.shape[1], 1
@@ -132,7 +134,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variances.view(groups, channels).mean(0) + between
 
 
-def _set_statistics(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+def _set_statistics(norm: BatchNorm, mean: Tensor, variance: Tensor) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)
@@ -142,3 +144,7 @@ def _in_turn(layers: Sequence[Callable[[Any], Any]], x: Any) -> Any:
     for layer in layers:
         x = layer(x)
     return x
+
+
+def has_batch_norm(network: nn.Module) -> bool:
+    return any(isinstance(module, BatchNorm) for module in network.modules())

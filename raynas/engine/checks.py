@@ -10,24 +10,24 @@ from torch import nn
 
 from raynas.engine.device import seeded_torch
 from raynas.space.space import as_paths
+from raynas.supernet.inputs import Example, call
 from raynas.supernet.supernet import Supernet
+from raynas.trees import main_output
 
 _KEPT = 64  # values of an output
 _TOLERANCE = 1e-3  # of the largest of them; processors round differently
 
 
-def outputs_of(network: nn.Module, shape: Sequence[int]) -> np.ndarray:
-    """Return some of the network's outputs on two images, one of noise and one smooth."""
-    noise = _noise("images", (2, *shape)).astype(np.float32)
-    noise[1] = noise[1].cumsum(-1).cumsum(-2) / np.sqrt(np.prod(shape[-2:]))
+def outputs_of(network: nn.Module, example: Example) -> np.ndarray:
+    """Return some of the network's outputs on two fixed, made-up examples."""
     with torch.no_grad(), seeded_torch(0, "check"):
-        outputs = network.eval()(torch.tensor(noise).sigmoid()).flatten().numpy()
+        outputs = main_output(call(network.eval(), example.noise(2))).flatten().double().numpy()
     return np.nan_to_num(outputs[:: len(outputs) // _KEPT + 1], posinf=0, neginf=0)
 
 
-def gives(network: nn.Module, shape: Sequence[int], stored: np.ndarray) -> bool:
+def gives(network: nn.Module, example: Example, stored: np.ndarray) -> bool:
     """Return whether the network still gives what `outputs_of` once returned for it."""
-    return _agree(outputs_of(network, shape), stored)
+    return _agree(outputs_of(network, example), stored)
 
 
 def space_outputs(supernet: Supernet) -> dict[str, np.ndarray]:
@@ -41,11 +41,12 @@ def space_outputs(supernet: Supernet) -> dict[str, np.ndarray]:
             else:
                 tensor.copy_(noise * ((2 / tensor[0].numel()) ** 0.5 if tensor.ndim > 1 else 0.1))
     turns = np.arange(space.sizes.max())[:, None]
-    genes = np.vstack([turns + 0 * space.sizes, turns + np.arange(len(space.sizes))]) % space.sizes
+    genes = np.vstack([turns.repeat(len(space.sizes), 1), turns + np.arange(len(space.sizes))])
+    genes %= space.sizes
     outputs = {}
     for number, path in enumerate(as_paths(space.diagram.walk(genes)[0])):
         twin.select(path)
-        outputs[str(number)] = outputs_of(twin, supernet.shape)
+        outputs[str(number)] = outputs_of(twin, supernet.example)
     return outputs
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raynas.private.torch import cpu_has_bf16
 from raynas.seeds import stream
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -22,7 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def choose_precision(
     wanted: Precision, device: torch.device, *, launch_bound: bool = False
 ) -> Precision:
-    """Resolve `auto`. A rule decides, not a timer, so that equal runs get equal results.
+    """Return the precision for `auto`, by a rule and not a timer, so that equal runs agree.
 
     `launch_bound` is for eager training, whose time on a GPU goes to launching kernels.
     """
@@ -31,17 +32,17 @@ def choose_precision(
     if device.type == "cuda":
         pays = torch.cuda.is_bf16_supported(including_emulation=False) and not launch_bound
     else:
-        pays = torch.cpu._is_avx512_bf16_supported()
+        pays = cpu_has_bf16()
     return "bf16" if pays else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    """Without its cache of cast weights, which a CUDA graph cannot hold."""
+    """Return torch's autocast without its cache of weights, which a CUDA graph cannot hold."""
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
 
 
 def compute_type(x: Tensor) -> torch.dtype:
-    """The type in which a convolution would now run on `x`."""
+    """Return the type in which a convolution would now run on `x`."""
     return torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
@@ -62,15 +63,10 @@ def dedicate_process(threads: int) -> None:
 
 @contextmanager
 def seeded_torch(seed: int, purpose: str) -> Iterator[None]:
-    """For initial weights. The program's own random state is left as it was."""
+    """Seed torch within the block, and then restore the program's own random state."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(int(stream(seed, purpose).integers(2**63)))
         yield
-
-
-def as_input(pixels: Tensor) -> Tensor:
-    """From uint8 [images, height, width, channels] to a channels-last batch in [0, 1]."""
-    return pixels.permute(0, 3, 1, 2).float().div_(255)
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> Arrays:

@@ -10,10 +10,10 @@ from uuid import uuid4
 import torch
 from torch import Tensor, distributed
 
-Meeting = str | tuple[str, int]  # a file, or a host and a port
+Rendezvous = str | tuple[str, int]  # a file, or a host and a port
 
 
-def host_meeting(host: str) -> tuple[Meeting, object]:
+def host_rendezvous(host: str) -> tuple[Rendezvous, object]:
     """Return the ranks' rendezvous, and the object that must live until they have met there.
 
     On loopback that is a file, because a TCPStore asks DNS for its clients' names. Elsewhere the
@@ -35,16 +35,16 @@ def host_meeting(host: str) -> tuple[Meeting, object]:
 
 
 def join_group(
-    meeting: Meeting, rank: int, ranks: int, device: torch.device
+    rendezvous: Rendezvous, rank: int, ranks: int, device: torch.device
 ) -> distributed.ProcessGroup | None:
     store: distributed.Store
     with _peers_may_be_lost():
-        if isinstance(meeting, str):
+        if isinstance(rendezvous, str):
             loopback = socket.if_indextoname(1)
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-            store = distributed.FileStore(meeting, ranks)
+            store = distributed.FileStore(rendezvous, ranks)
         else:
-            store = distributed.TCPStore(*meeting)
+            store = distributed.TCPStore(*rendezvous)
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     return distributed.group.WORLD

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from raynas.errors import RaynasError
+from raynas.private.torch import COMPILER_MODULE
 from raynas.supernet.choice import Choice
+from raynas.trees import tensors_in
 
 HANG_SECONDS = 120
 _LOOKS = 8  # at the stack, within that time
@@ -120,13 +121,13 @@ def _watch(thread: int, seconds: float, done: threading.Event) -> None:
 def _running_call(top: FrameType) -> FrameType | None:
     """Return the frame of the innermost option that is running, or else of the innermost layer."""
     frames = [frame for frame, _ in traceback.walk_stack(top)]
-    if any(frame.f_globals.get("__name__") == "torch._dynamo.convert_frame" for frame in frames):
+    if any(frame.f_globals.get("__name__") == COMPILER_MODULE for frame in frames):
         return None  # the compiler may take minutes
-    layers = (frame for frame in frames if frame.f_code.co_name in ("forward", "backward"))
-    own = (frame for frame in layers if frame.f_code is not torch.autograd.backward.__code__)
-    return next(filter(_runs_a_choice, frames), None) or next(
-        (frame for frame in own if frame.f_code is not Tensor.backward.__code__), None
-    )
+    # A whole backward pass may take long, so only a user's own `backward` counts as a layer.
+    engine = torch.autograd.backward.__code__, Tensor.backward.__code__
+    layers = [f for f in frames if f.f_code.co_name in ("forward", "backward")]
+    calls = [*filter(_runs_a_choice, frames), *(f for f in layers if f.f_code not in engine)]
+    return calls[0] if calls else None
 
 
 def _runs_a_choice(frame: FrameType) -> bool:
@@ -134,8 +135,8 @@ def _runs_a_choice(frame: FrameType) -> bool:
 
 
 def _learning(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.requires_grad]
+    return [x for x in tensors_in(tree) if x.requires_grad]
 
 
 def _is_finite(tree: Any) -> bool:
-    return all(bool(x.isfinite().all()) for x in tree_leaves(tree) if isinstance(x, Tensor))
+    return all(bool(x.isfinite().all()) for x in tensors_in(tree))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raynas.engine.kernels import without_rim
+from raynas.private.torch import cpu_has_bf16, onednn_convolution, onednn_weight
 
 # How oneDNN is told to apply each as it writes the convolution's output, where it costs nothing.
 ACTIVATIONS: dict[type, tuple[str, list[float], str]] = {
@@ -19,18 +20,18 @@ ACTIVATIONS: dict[type, tuple[str, list[float], str]] = {
 
 
 def suits_onednn(x: Tensor, dtype: torch.dtype) -> bool:
-    """Its fused operators answer in channels-last, and do not emulate bf16."""
+    """Return whether oneDNN's fused operators apply: they need channels-last, and real bf16."""
     return (
         x.is_cpu
         and x.ndim == 4
         and x.stride(1) == 1
         and torch.backends.mkldnn.is_available()
-        and (dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported())
+        and (dtype == torch.float32 or cpu_has_bf16())
     )
 
 
 class Frozen:
-    """For inputs of the image size and layout of `x`, in the type of `weight`."""
+    """A convolution for inputs of the size and layout of `x`, in the type of `weight`."""
 
     def __init__(
         self, conv: nn.Conv2d, weight: Tensor, bias: Tensor, activation: nn.Module, x: Tensor
@@ -40,23 +41,21 @@ class Frozen:
         self._geometry: Any = padding, conv.stride, conv.dilation, conv.groups
         self._packed = None
         if suits_onednn(x, weight.dtype):
-            self._packed = torch.ops.mkldnn._reorder_convolution_weight(
-                self._weight, *self._geometry, x.shape
-            )
+            self._packed = onednn_weight(self._weight, *self._geometry, x.shape)
 
     def __call__(self, x: Tensor) -> Tensor:
         x, (padding, stride, *rest) = x.to(self._weight.dtype), self._geometry
         if self._packed is None:
             x = functional.conv2d(x, self._weight, self._bias, stride, padding, *rest)
             return self._activation(x)
-        return torch.ops.mkldnn._convolution_pointwise(
+        return onednn_convolution(
             x, self._packed, self._bias, *self._geometry, *ACTIVATIONS[type(self._activation)]
         )
 
 
 def scale_and_activate(x: Tensor, scale: Tensor, bias: Tensor, activation: nn.Module) -> Tensor:
-    """As a 1x1 depthwise convolution, which takes a third of the time of the two passes."""
-    return torch.ops.mkldnn._convolution_pointwise(
+    """Return the result as a 1x1 depthwise convolution, in a third of the time of two passes."""
+    return onednn_convolution(
         *(x, scale.to(x.dtype).view(-1, 1, 1, 1), bias.to(x.dtype)),
         *((0, 0), (1, 1), (1, 1), len(scale), *ACTIVATIONS[type(activation)]),
     )

@@ -1,9 +1,7 @@
-"""Faster routes to the same results, for layers that torch runs slowly."""
+"""Faster ways to the same results, for layers that torch runs slowly."""
 
 import copy
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,45 +12,28 @@ from torch.nn import functional
 from raynas.engine.depthwise import Depthwise, has_slow_gradients
 from raynas.engine.device import compute_type
 from raynas.networks.blocks import ChannelSplit
+from raynas.private.torch import CONVOLVE, convolve
+from raynas.supernet.overrides import Overrides
 
-Route = tuple[nn.Module, str, Any]  # a module, one of its methods, and what stands in for it
 
-
-def kernel_routes(network: nn.Module) -> list[Route]:
-    routes: list[Route] = []
+def faster_kernels(network: nn.Module) -> Overrides:
+    """Return what is to stand in for the slow layers of a network."""
+    faster: Overrides = {}
     for m in network.modules():
         if type(m) is nn.AvgPool2d and m.kernel_size != m.stride and not m.ceil_mode:
-            routes.append((m, "forward", partial(_average, m, {})))
+            faster[m, "forward"] = partial(_average, m, {})
         elif type(m) is nn.AdaptiveAvgPool2d and m.output_size in (1, (1, 1)):
-            routes.append((m, "forward", partial(_average_all, m)))
+            faster[m, "forward"] = partial(_average_all, m)
         elif type(m) is ChannelSplit:
-            routes.append((m, "forward", partial(_deal, m)))
+            faster[m, "forward"] = partial(_deal, m)
         elif type(m) is nn.Conv2d and m.dilation == (1, 1) and m.padding_mode == "zeros":
-            routes.append((m, "_conv_forward", partial(_convolve, m)))
+            faster[m, CONVOLVE] = partial(_convolve, m)
         elif type(m) is nn.Conv2d and _is_dilated_depthwise(m):
             dense = copy.copy(m)
-            dense.dilation, dense.stride, dense.padding = (
-                (1, 1),
-                (1, 1),
-                (m.kernel_size[0] // 2,) * 2,
-            )
-            routes.append((m, "_conv_forward", partial(_convolve_dilated, m, dense)))
-    return routes
-
-
-@contextmanager
-def routed(routes: list[Route]) -> Iterator[None]:
-    """The routes apply within the block only."""
-    before = [vars(module).get(method) for module, method, _ in routes]
-    for module, method, route in routes:
-        vars(module)[method] = route
-    try:
-        yield
-    finally:
-        for (module, method, _), own in zip(routes, before, strict=True):
-            del vars(module)[method]
-            if own:
-                vars(module)[method] = own
+            dense.dilation = dense.stride = (1, 1)
+            dense.padding = (m.kernel_size[0] // 2,) * 2
+            faster[m, CONVOLVE] = partial(_convolve_dilated, m, dense)
+    return faster
 
 
 def _average(pool: nn.AvgPool2d, made: dict[object, tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
@@ -127,11 +108,11 @@ def _convolve_dilated(
             out = _convolve(dense, grids.flatten(0, 2).movedim(-1, 1), weight, bias)
             grids = out.movedim(1, -1).unflatten(0, (count, 2, 2)).permute(0, 3, 1, 4, 2, 5)
             return grids.reshape(pixels.shape).movedim(-1, 1)
-    return nn.Conv2d._conv_forward(conv, x, weight, bias)
+    return convolve(conv, x, weight, bias)
 
 
 def without_rim(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> tuple[Tensor, Any]:
-    """The weight and padding without the kernel's rim that, on a small map, only meets padding."""
+    """Return the weight and padding without the rim that, on a small map, only meets padding."""
     padding = conv.padding
     if isinstance(padding, str) or conv.dilation != (1, 1):
         return weight, padding

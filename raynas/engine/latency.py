@@ -1,12 +1,13 @@
 """Timing each option of a space on a device, so that a path's latency is a sum."""
 
 import json
+import math
 import platform
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,15 +19,17 @@ from pydantic import (
     PositiveInt,
     ValidationError,
 )
-from torch import Tensor, nn
+from torch import nn
 
 from raynas.errors import RaynasError
 from raynas.schema import Section, explain
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.space import LATENCY, Architecture, Space, as_paths
+from raynas.supernet.inputs import call
 from raynas.supernet.probe import FIXED, meter, scope_names, torch_threads
 from raynas.supernet.supernet import Supernet
+from raynas.trees import to_device
 
 _REFERENCES = 8
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 7, 100  # of one set of timings
@@ -56,11 +59,13 @@ class LatencyTable(BaseModel):
 
     @classmethod
     def measure(cls, supernet: Supernet, settings: LatencySettings) -> Self:
-        """Options are timed in place. Whole networks then set the scale and the fixed part."""
-        with _bench(supernet, settings) as images:
-            network = supernet.network.to(images.device)
+        """Return a table. Options are timed in place, and whole networks then set the scale."""
+        with _bench(supernet, settings) as inputs:
+            network = supernet.network.to(settings.device)
             try:
-                rounds = [meter(network, images, lambda: _clock(images))[0] for _ in _rounds()]
+                rounds = [
+                    meter(network, inputs, lambda: _clock(settings.device))[0] for _ in _rounds()
+                ]
             finally:
                 supernet.cpu()
         table = cls(
@@ -100,12 +105,12 @@ class LatencyTable(BaseModel):
         return self.model_dump_json(indent=1).encode()
 
     def priced(self, supernet: Supernet) -> Space:
-        """The supernet's space, with latency among its costs."""
+        """Return the supernet's space, with latency among its costs."""
         if self.space_fingerprint != supernet.fingerprint():
             raise RaynasError(
                 "the latency table was measured for another space, scale, image shape or number "
-                f"of classes; this run has images of {'x'.join(map(str, supernet.shape))} in "
-                f"{supernet.output_shape[0]} classes"
+                f"of classes; this run has inputs of {supernet.example} and "
+                f"{math.prod(supernet.output_shape[:1])} outputs"
             )
         if odd := sorted(supernet.scopes.keys() ^ self.milliseconds.keys()):
             verb = "lacks" if odd[0] in supernet.scopes else "has the unknown option"
@@ -130,27 +135,26 @@ def time_networks(
     supernet: Supernet, networks: Sequence[nn.Module], settings: LatencySettings
 ) -> np.ndarray:
     def once(network: nn.Module) -> int:
-        began = _clock(images)
-        network(images)
-        return _clock(images) - began
+        began = _clock(settings.device)
+        call(network, inputs)
+        return _clock(settings.device) - began
 
-    with _bench(supernet, settings) as images, torch.no_grad():
+    with _bench(supernet, settings) as inputs, torch.no_grad():
         for network in networks:
-            network.eval().to(images.device)
+            network.eval().to(settings.device)
         rounds = [[once(network) for network in networks] for _ in _rounds()]
     return np.array([_typical(times) for times in zip(*rounds, strict=True)])
 
 
 @contextmanager
-def _bench(supernet: Supernet, settings: LatencySettings) -> Iterator[Tensor]:
+def _bench(supernet: Supernet, settings: LatencySettings) -> Iterator[Any]:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise RaynasError(
             "latency.device=cuda, but this machine has no GPU; run `raynas latency` on one that "
             "has, and give its file as latency.table"
         )
     with torch_threads(settings.threads):
-        pixels = stream(0, "latency").random((settings.batch, *supernet.shape), np.float32)
-        yield torch.tensor(pixels, device=settings.device)
+        yield to_device(supernet.example.noise(settings.batch), torch.device(settings.device))
 
 
 def _rounds() -> Iterator[int]:
@@ -158,8 +162,8 @@ def _rounds() -> Iterator[int]:
     return (i for i in range(_MOST_ROUNDS) if i < _FEWEST_ROUNDS or time.monotonic() < end)
 
 
-def _clock(images: Tensor) -> int:
-    if images.is_cuda:
+def _clock(device: str) -> int:
+    if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter_ns()
 

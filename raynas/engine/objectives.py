@@ -8,11 +8,11 @@ from raynas.errors import RaynasError, suggest
 
 Objective = Callable[..., float]
 
-ARGUMENTS = ("module", "architecture", "logits", "labels", "macs", "params")
+ARGUMENTS = ("module", "architecture", "outputs", "targets", "logits", "labels", "macs", "params")
 
 
 def arguments_of(name: str, objective: Objective) -> list[str]:
-    """The parameters that are to be filled."""
+    """Return the parameters that are to be filled."""
     parameters = inspect.signature(objective).parameters.values()
     for parameter in parameters:
         if parameter.name not in ARGUMENTS and parameter.default is parameter.empty:
@@ -23,10 +23,11 @@ def arguments_of(name: str, objective: Objective) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.name in ARGUMENTS]
 
 
-def own_values(
+def objective_values(
     objectives: Mapping[str, Objective], module: Callable[[], Any], **facts: Any
 ) -> tuple[float, ...]:
-    """`module` builds the network, which is done only for an objective that takes it."""
+    """Return each objective's value. `module` builds the network, for those that take it."""
+    facts |= {"logits": facts["outputs"], "labels": facts["targets"]}
     values = []
     for name, objective in objectives.items():
         arguments = {

@@ -1,42 +1,98 @@
-"""SGD and Adam, which leave alone the weights that have no gradient, and whose state is arrays."""
+"""SGD, Adam and AdamW, which leave alone weights without a gradient, and whose state is arrays."""
 
+import json
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from raynas.errors import RaynasError
 from raynas.schema import Section
 
 MOMENTUM, SQUARES, STEPS = BUFFERS = ("momentum:", "squares:", "steps:")
+_ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01, "decay_vectors": False}
+
+
+class ParameterGroup(Section):
+    """The parameters whose names fit a pattern such as `encoder.*`, and how they are trained."""
+
+    match: str
+    learning_rate: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+    def holds(self, name: str) -> bool:
+        """Names are those of a network with its choices made, whatever raynas wraps it in."""
+        name = re.sub(r"(^|\.)options\.\d+\.", r"\1", name)
+        names = name, name.removeprefix("network.")
+        return any(fnmatchcase(n, self.match) or n.startswith(f"{self.match}.") for n in names)
 
 
 class OptimiserSettings(Section):
-    optimiser: Literal["sgd", "adam"] = "sgd"
-    """`sgd` or `adam`."""
+    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
+    """`sgd`, `adam` or `adamw`, which is the default for tasks other than classification."""
+    learning_rate: PositiveFloat = 0.05
+    """The highest rate. With `adamw`, 0.001."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
     """SGD's momentum, or Adam's first beta."""
     nesterov: bool = True
     """Whether SGD's is Nesterov's."""
     weight_decay: NonNegativeFloat = 5e-4
-    """Applied only to the weights that a step uses."""
+    """Applied only to the weights that a step uses. With `adamw`, 0.01."""
     decay_vectors: bool = True
-    """Whether biases and batch norms decay too."""
+    """Whether biases and batch norms decay too. With `adamw`, they do not."""
     clip: PositiveFloat | None = 5.0
     """The largest norm of a step's gradient."""
+    groups: list[ParameterGroup] = Field(default_factory=list)
+    """Parameters with their own rate or decay: `[{match: "encoder.*", learning_rate: 1e-5}]`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adamw_s_defaults(cls, values: Any) -> Any:
+        uses_adamw = isinstance(values, dict) and values.get("optimiser") == "adamw"
+        return _ADAMW | values if uses_adamw else values
+
+    @field_validator("groups", mode="before")
+    @classmethod
+    def _from_json(cls, groups: Any) -> Any:
+        return json.loads(groups) if isinstance(groups, str) else groups
+
+    def check_groups(self, names: Iterable[str]) -> None:
+        """Raise if a group holds none of the parameters with these names."""
+        names = list(names)
+        for group in self.groups:
+            if not any(map(group.holds, names)):
+                raise RaynasError(
+                    f"training.groups has {group.match!r}, which matches no parameter; their "
+                    f"names are such as {names[-1].removeprefix('network.')!r}"
+                )
+
+    def rule_for(self, name: str, weight: Tensor) -> tuple[float, float]:
+        """Return the factor on a parameter's rate, and its decay. Its first group counts."""
+        group = next((group for group in self.groups if group.holds(name)), None)
+        factor = 1.0
+        decay = self.weight_decay if self.decay_vectors or weight.ndim > 1 else 0.0
+        if group and group.learning_rate is not None:
+            factor = group.learning_rate / self.learning_rate
+        if group and group.weight_decay is not None:
+            decay = group.weight_decay
+        return factor, decay
 
 
 class Optimiser:
     def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimiserSettings) -> None:
         self.parameters, self._settings = dict(parameters), settings
+        self._rules = {name: settings.rule_for(name, x) for name, x in parameters.items()}
         # Fused SGD cannot mix weights that have momentum with weights that have none yet.
         self.buffers = {
             kind + name: weight.new_zeros(()) if kind == STEPS else torch.zeros_like(weight)
-            for kind in (BUFFERS if settings.optimiser == "adam" else [MOMENTUM])
+            for kind in ([MOMENTUM] if settings.optimiser == "sgd" else BUFFERS)
             for name, weight in parameters.items()
         }
 
@@ -49,13 +105,11 @@ class Optimiser:
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], rate: float) -> Tensor:
         """Update the weights, unless a gradient is NaN or infinite. Return the gradients' norm."""
-        settings, norm = self._settings, nn.utils.get_total_norm(gradients.values())
-        by_decay = defaultdict(list)
-        for name, gradient in gradients.items():
-            decays = settings.decay_vectors or gradient.ndim > 1
-            by_decay[settings.weight_decay * decays].append(name)
-        for decay, names in by_decay.items():
-            self._update(names, [gradients[name] for name in names], norm, rate, decay)
+        norm, by_rule = nn.utils.get_total_norm(gradients.values()), defaultdict(list)
+        for name in gradients:
+            by_rule[self._rules[name]].append(name)
+        for (factor, decay), names in by_rule.items():
+            self._update(names, [gradients[name] for name in names], norm, factor * rate, decay)
         return norm
 
     def _update(
@@ -73,12 +127,15 @@ class Optimiser:
         common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "maximize": False}
         # The fused kernels clip and skip by themselves, so the host need not wait for the norm.
         common |= {"fused": True, "found_inf": (~norm.isfinite()).float()}
-        common["grad_scale"] = (norm / settings.clip).clamp(min=1) if settings.clip else None
+        common["grad_scale"] = (
+            (norm.float() / settings.clip).clamp(min=1) if settings.clip else None
+        )
         if settings.optimiser == "sgd":
             common |= {"momentum": settings.momentum, "nesterov": settings.nesterov}
             sgd(weights, gradients, buffers(MOMENTUM), dampening=0.0, **common)
         else:
             common |= {"beta1": settings.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            common["decoupled_weight_decay"] = settings.optimiser == "adamw"
             adam(
                 weights,
                 gradients,

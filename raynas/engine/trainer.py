@@ -8,15 +8,11 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, distributed, nn
-from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
-from raynas.data.images import Images
-from raynas.engine.acceleration import Accelerator, EngineSettings
-from raynas.engine.augmentation import Augmentation
-from raynas.engine.batches import Batches
+from raynas.data.augmentation import Augmentation
+from raynas.data.protocols import Batches, Share, Split
 from raynas.engine.device import (
     Arrays,
     Precision,
@@ -28,16 +24,21 @@ from raynas.engine.device import (
 )
 from raynas.engine.exchange import summed_over_ranks
 from raynas.engine.faults import blaming, source_of_nan
-from raynas.engine.kernels import Route, routed
-from raynas.engine.memory import images_that_fit
+from raynas.engine.memory import examples_that_fit
 from raynas.engine.optimiser import BUFFERS, Optimiser, OptimiserSettings
+from raynas.engine.speed import EngineSettings, Speedups
 from raynas.errors import RaynasError
 from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import SpacePath
 from raynas.supernet.freezing import set_training
-from raynas.supernet.supernet import Supernet, to_channels_last
+from raynas.supernet.inputs import Example, call
+from raynas.supernet.overrides import Overrides, overridden
+from raynas.supernet.supernet import Supernet
+from raynas.tasks.classification import Classification
+from raynas.tasks.task import Task
+from raynas.trees import count_of, in_fp32, main_output, rows_of, tensors_in
 
 _AUXILIARY = "auxiliary:"
 _RUNAWAY_WEIGHT = 1e4  # a weight this large means that the learning rate is to blame for a NaN
@@ -45,7 +46,7 @@ _RECENT_STEPS, _MOST_SKIPPED = 32, 28
 
 
 class Diverged(RaynasError):
-    pass
+    """Training gives NaN, and cannot go on."""
 
 
 class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
@@ -54,17 +55,15 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     sampling: Sampling = "size"
     """Paths by their MACs (`size`), `uniform`, or `fair`: every option in each step, as FairNAS."""
     batch: int = Field(default=64, ge=2)
-    """The images in one step, over all trainers."""
+    """The examples in one step, over all trainers. A train `DataLoader` brings its own."""
     micro_batch: int | None = Field(default=None, ge=2)
-    """The most images in one trainer's pass; a step may take several. Default: all that fit."""
-    learning_rate: PositiveFloat = 0.05
-    """The highest rate."""
+    """The most examples in one trainer's pass; a step may take several. Default: all that fit."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls to zero, `cosine` or `linear`; or `constant`."""
     ramp: float = Field(default=0, ge=0, lt=1)
     """The share of the steps over which the rate first rises from zero."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
-    """The share of each target that is spread over all classes."""
+    """In classification, the share of each target that is spread over all classes."""
     drop_path: float = Field(default=0, ge=0, lt=1)
     """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
     auxiliary: NonNegativeFloat = 0
@@ -79,12 +78,12 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
         }[self.schedule]
         return self.learning_rate * left * min((step + 1) / (self.ramp * steps + 1), 1)
 
-    def steps(self, images: int) -> int:
-        return self.epochs * max(images // self.batch, 1)
+    def steps(self, examples: int) -> int:
+        return self.epochs * max(examples // self.batch, 1)
 
 
 def weights_of(state: Arrays) -> Arrays:
-    """The network's part of a trainer's state."""
+    """Return the network's part of a trainer's state."""
     return {name: x for name, x in state.items() if not name.startswith((*BUFFERS, _AUXILIARY))}
 
 
@@ -95,57 +94,62 @@ class Trainer:
     path's gradients are exchanged. A step whose gradient is NaN or infinite is skipped.
     """
 
+    name = "the network"  # in messages
     _replayable = True  # whether the network does the same work in every step
 
     def __init__(
         self,
         network: nn.Module,
-        images: Images,
+        examples: Split,
         settings: TrainingSettings,
         seed: int,
         device: torch.device,
+        task: Task | None = None,
     ) -> None:
-        to_channels_last(network.to(device))
-        self.network = network
-        self.step, self.steps = 0, settings.steps(len(images))
+        self.network, self._task = network, (task or Classification()).to(device)
+        self.step, self.steps = 0, settings.steps(len(examples))
         self.group: distributed.ProcessGroup | None = None
         self._settings, self._seed, self._device = settings, seed, device
-        shape = images.pixels.shape[3], *images.pixels.shape[1:3]
         parts = list(network.modules())
         self._drops = [m for m in parts if isinstance(m, DropPath) and settings.drop_path]
         taps = [m for m in parts if isinstance(m, Auxiliary) and settings.auxiliary]
         with seeded_torch(seed, "auxiliary heads"):
             heads = nn.ModuleList(tap.head() for tap in taps).to(device)
-        self._taps: list[Route] = [
-            (tap, "forward", partial(self._tap, head))
+        self._taps: Overrides = {
+            (tap, "forward"): partial(self._tap, head)
             for tap, head in zip(taps, heads, strict=True)
-        ]
-        self._auxiliary_logits: list[Tensor] = []
+        }
+        self._auxiliary_outputs: list[Tensor] = []
         self._skipped: deque[bool] = deque(maxlen=_RECENT_STEPS)
         self._culprits: dict[tuple[SpacePath | None, ...], str] = {}
+
+        example = Example.of(next(examples[:2].blocks(2, device)).inputs())
         steady = self._replayable and not (self._drops or taps)
-        self.accelerator = Accelerator(network, shape, settings, device, steady)
-        self.accelerator.take_over(network)
-        eager = not self.accelerator.active
-        self.precision = choose_precision(settings.precision, device, launch_bound=eager)
-        self._batches = Batches(images, settings.batch, settings, seed, device)
-        fitting = images_that_fit(network, shape, device, training=True)
-        self.micro_batch = min(settings.micro_batch or settings.batch, fitting)
+        self.speedups = Speedups(network, device, settings, example, inference=False, steady=steady)
+        self.precision = choose_precision(
+            settings.precision, device, launch_bound=settings.is_eager
+        )
+        self._batches = examples.batches(settings.batch, settings, seed, device)
+        self.micro_batch = settings.micro_batch or min(
+            settings.batch, examples_that_fit(network, example, device, training=True)
+        )
         learned = self._learned() | {_AUXILIARY + n: p for n, p in heads.named_parameters()}
         self._optimiser = Optimiser(learned, settings)
         self._own_state = self._optimiser.buffers | heads.state_dict(prefix=_AUXILIARY)
 
     def fit(self, epochs: int | None = None) -> float:
         """Train a stand-alone network for so many more epochs, or to the end of the schedule."""
-        return self.fit_until(
-            self.step + epochs * self._batches.per_epoch if epochs else self.steps
-        )
+        per_epoch = self.steps // self._settings.epochs
+        return self.fit_until(self.step + epochs * per_epoch if epochs else self.steps)
 
     def fit_until(self, step: int) -> float:
         return self._train([None] for _ in range(self.step, min(step, self.steps)))
 
     def train(self, paths: Sequence[SpacePath | None], together: int = 1) -> float:
-        """One step on each path, or each run of so many (PDNAS, Eq. 1 and 7). Returns the loss."""
+        """Take a step on each path, or on so many `together` (PDNAS, Eq. 1 and 7).
+
+        Return the mean loss.
+        """
         return self._train(paths[i : i + together] for i in range(0, len(paths), together))
 
     def step_seconds(self, seconds: float) -> float:
@@ -177,7 +181,7 @@ class Trainer:
         skipping = (
             f"{name} gives NaN, so its steps are skipped" for name in self._culprits.values()
         )
-        return [*self.accelerator.notes, *dict.fromkeys(skipping)]
+        return [*self.speedups.notes, *dict.fromkeys(skipping)]
 
     def _train(self, steps: Iterable[Sequence[SpacePath | None]]) -> float:
         set_training(self.network)
@@ -186,7 +190,7 @@ class Trainer:
         outcomes = []
         with torch.random.fork_rng(devices):
             blame = blaming(self.network, lambda: self._name_of(taken[-1]))
-            with blame, self.accelerator.applied(), routed(self._taps):
+            with blame, self.speedups.applied(), overridden(self._taps):
                 for paths in steps:
                     taken.append(paths)
                     outcomes.append(self._step(paths))
@@ -213,21 +217,22 @@ class Trainer:
             raise Diverged(f"{culprit} gives NaN, and so do nearly all steps; mend or remove it")
 
     def _source_of_nan(self, paths: Sequence[SpacePath | None]) -> str | None:
-        [(images, labels), *_] = self._parts(self._batches)
+        part = self._parts(self._batches)[0]
 
         def backward(twin: Any) -> None:
             for path in paths:
                 twin.select(path)
                 with autocast(self._device, self.precision):
-                    output = twin(images)
-                if (loss := self._losses(output, labels)[0]).requires_grad:
+                    output = twin(part.inputs)
+                loss = self._losses(output, part.target)[0]
+                if loss.requires_grad:
                     loss.backward()
 
         return None if None in paths else source_of_nan(self.network, backward)
 
     def _name_of(self, paths: Sequence[SpacePath | None]) -> str:
         if not isinstance(self.network, Supernet) or paths[0] is None:
-            return "the network"
+            return self.name
         return f"the path {self.network.space.architecture(paths[0])}"
 
     def _step(self, paths: Sequence[SpacePath | None]) -> Tensor:
@@ -243,55 +248,61 @@ class Trainer:
                 if losses and self._settings.graphs:  # a replay overwrites its last gradients
                     for name, gradient in self._optimiser.take_gradients().items():
                         self._optimiser.parameters[name].grad = gradient.clone()
-                losses.append(self._accumulate(*part, self._batches.size))
+                losses.append(self._accumulate(part))
         loss, norm = torch.stack(losses).mean(), self._update()
         self.step += 1
         return torch.stack([loss, norm.to(loss)])
 
-    def _parts(self, batches: Batches) -> list[tuple[Tensor, Tensor]]:
-        """This rank's share of the step's batch, in micro-batches. It also seeds the dropout."""
+    def _parts(self, batches: Batches) -> list[Share]:
+        """Return this rank's share of the step's batch in micro-batches, and seed the dropout."""
         rank, ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-        images, labels = batches.get(self.step, rank, ranks)
+        share = batches.get(self.step, rank, ranks)
         # The same on every rank, so that layers which are dropped at random are dropped on all.
         seed = int(stream(self._seed, "dropout", self.step).integers(2**63))
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        # Even parts, but never one of a single image, which batch norm may refuse.
-        parts = max(min(math.ceil(len(labels) / self.micro_batch), len(labels) // 2), 1)
-        return list(zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True))
-
-    def _accumulate(
-        self, images: Tensor, labels: Tensor, batch: int, precision: Precision | None = None
-    ) -> Tensor:
-        with autocast(self._device, precision or self.precision):
-            output = self.network(images)
-        loss, *auxiliary = self._losses(output, labels)
-        total = loss + self._settings.auxiliary * sum(auxiliary) if auxiliary else loss
-        if total.requires_grad:  # a path may have no weights at all
-            (total * (len(labels) / batch)).backward()
-        return loss.detach()
-
-    def _losses(self, output: Any, labels: Tensor) -> list[Tensor]:
-        """Return the loss of the logits, and then those of the auxiliary outputs."""
-        logits, *others = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
-        others = [x for x in others if x.shape == logits.shape and self._settings.auxiliary]
-        others, self._auxiliary_logits = others + self._auxiliary_logits, []
-        smoothing = self._settings.label_smoothing
+        # Even parts, but never one of a single example, which batch norm may refuse.
+        count = count_of(share.inputs)
+        parts = min(math.ceil(count / self.micro_batch), count // 2)
+        if parts <= 1:
+            return [share]
+        ends = [-(-count * part // parts) for part in range(parts + 1)]
         return [
-            functional.cross_entropy(x.float(), labels, label_smoothing=smoothing)
-            for x in (logits, *others)
+            Share(
+                rows_of(share.inputs, rows, count), rows_of(share.target, rows, count), share.total
+            )
+            for rows in map(slice, ends, ends[1:])
         ]
 
+    def _accumulate(self, part: Share, precision: Precision | None = None) -> Tensor:
+        """Add a micro-batch's gradients to the weights', and return its loss."""
+        with autocast(self._device, precision or self.precision):
+            output = call(self.network, part.inputs)
+        loss, *auxiliary = self._losses(output, part.target)
+        total = loss + self._settings.auxiliary * sum(auxiliary) if auxiliary else loss
+        if total.requires_grad:  # a path may have no weights at all
+            (total * (count_of(part.inputs) / part.total)).backward()
+        return loss.detach()
+
+    def _losses(self, output: Any, target: Any) -> list[Tensor]:
+        """Return the loss of the output, and then those of the auxiliary outputs."""
+        others, self._auxiliary_outputs = self._auxiliary_outputs, []
+        if self._settings.auxiliary:
+            main = main_output(output)
+            others += [x for x in tensors_in(output) if x.shape == main.shape and x is not main]
+        smoothing = self._settings.label_smoothing
+        return [self._task.training_loss(in_fp32(x), target, smoothing) for x in (output, *others)]
+
     def _tap(self, head: nn.Module, x: Any) -> Any:
-        self._auxiliary_logits.append(head(x))
+        self._auxiliary_outputs.append(head(x))
         return x
 
     def _summed(self, gradients: list[Tensor]) -> list[Tensor]:
         return summed_over_ranks(gradients, self.group) if self.group and gradients else gradients
 
     def _gradients(self) -> dict[str, Tensor]:
-        """Taken off the weights, and summed over the ranks."""
+        """Return the gradients summed over the ranks, and take them off the weights."""
         own = self._optimiser.take_gradients()
         return dict(zip(own, self._summed(list(own.values())), strict=True))
 

@@ -9,15 +9,18 @@ from torch import nn
 
 from raynas.engine.checks import gives
 from raynas.errors import RaynasError
-from raynas.exports.formats import ABOUT
+from raynas.exports.formats import ABOUT, example_of
+from raynas.inputs.spaces import SpaceLike, build_supernet
 from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
-from raynas.pipeline.spaces import SpaceLike, build_supernet
 from raynas.store.migration import migrated_scale
 
 
 def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -> nn.Module:
-    """In evaluation mode. A file never names code to import, so your own `space` must be passed."""
+    """Return the network in evaluation mode.
+
+    A file never names code to import, so a `space` of your own must be passed.
+    """
     try:
         with safetensors.safe_open(file, "pt") as opened:
             about = json.loads((opened.metadata() or {})[ABOUT])
@@ -28,14 +31,16 @@ def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -
     if space is None:
         raise RaynasError(f"{file} is from a space of your own; pass it as space=...")
     scale = about["scale"] if "check" in about else migrated_scale(about["scale"])
-    supernet = build_supernet(space, scale, tuple(about["shape"]), len(about["classes"]), 0)
+    example, outputs = example_of(about), about.get("outputs", "logits")
+    shape = tuple(about["shape"]) if about["shape"] else example
+    supernet = build_supernet(space, scale, shape, len(about["classes"]), 0, outputs)
     network = supernet.extract(supernet.space.path(about["architecture"]))
     try:
         network.load_state_dict(state)
     except RuntimeError:
         raise RaynasError(f"the weights in {file} do not fit this space") from None
-    if about.get("outputs") == "embeddings":
+    if outputs == "embeddings":
         without_classifier(network, len(about["classes"]))
-    if "check" in about and not gives(network, about["shape"], np.array(about["check"])):
+    if "check" in about and not gives(network, example, np.array(about["check"])):
         raise RaynasError(f"the space has changed since {file} was exported: its outputs differ")
     return network.eval()

@@ -1,4 +1,4 @@
-"""`raynas export`. Nothing is written unless the file gives its source's logits."""
+"""`raynas export`. Nothing is written unless the file gives its source's outputs."""
 
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from raynas.data.sources import preprocessing
 from raynas.engine.checks import outputs_of
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
+from raynas.inputs.loading import rebuild_supernet
+from raynas.inputs.spaces import SpaceLike
 from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
-from raynas.pipeline.result import Network, Result
-from raynas.pipeline.spaces import SpaceLike, build_supernet
+from raynas.results.result import Network, Result
 from raynas.store.folder import Folder
+from raynas.supernet.inputs import call
+from raynas.trees import tensors_in
 
-_TOLERANCE = 1e-3  # of the largest logit
+_TOLERANCE = 1e-3  # of the largest output
 
 
 def export(
@@ -27,7 +30,7 @@ def export(
     out: Location | None = None,
     space: SpaceLike | None = None,
 ) -> str:
-    """Write a network to `out`, or into the run's `exports`. Returns where.
+    """Write a network to `out`, or into the run's `exports`, and return where.
 
     Args:
         network: Its number on the front. Default: the run's `best`.
@@ -55,37 +58,40 @@ def export(
 
 def _checked(result: Result, network: Network, format: str) -> bytes:
     def blank() -> torch.nn.Module:
-        space = result.passed.space_of(settings)
-        fresh = build_supernet(space, settings.scale, result.shape, len(result.classes), 0)
+        fresh = rebuild_supernet(result.run, result.settings, result.passed)
         empty = fresh.extract(fresh.space.path(network.architecture)).eval()
-        return without_classifier(empty, len(result.classes)) if settings.scoring.matches else empty
+        is_matched = result.run.manifest.outputs == "embeddings"
+        return without_classifier(empty, len(result.classes)) if is_matched else empty
 
-    settings, module = result.settings, network.module()
-    about = _about(result, network) | {"check": outputs_of(module, result.shape).tolist()}
+    module, example = network.module(), result.supernet.example
+    about = _about(result, network) | {"check": outputs_of(module, example).tolist()}
     content, reloaded = FORMATS[format](module, about, blank)
-    images = torch.rand(3, *result.shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        for batch in (images, images[:1]):
-            expected = module(batch)
-            if not (reloaded(batch) - expected).abs().max() <= _TOLERANCE * (
-                1 + expected.abs().max()
-            ):
-                raise RaynasError(f"as {format}, the network gives other logits than its source")
+        for count in (3, 1):
+            expected, actual = call(module, example.noise(count)), reloaded(example.noise(count))
+            for ours, theirs in zip(tensors_in(expected), tensors_in(actual), strict=True):
+                tolerance = _TOLERANCE * (1 + ours.double().abs().max())
+                if not (theirs.double() - ours.double()).abs().max() <= tolerance:
+                    raise RaynasError(
+                        f"as {format}, the network gives other outputs than its source"
+                    )
     return content
 
 
 def _about(result: Result, network: Network) -> dict[str, Any]:
-    settings = result.settings
-    return {
+    settings, manifest = result.settings, result.run.manifest
+    about = {
         "architecture": network.architecture,
         "genotype": network.genotype,
         "space": settings.space if settings.space in SPACES else None,
         "scale": settings.scale,
-        "outputs": "embeddings" if settings.scoring.matches else "logits",
+        "outputs": manifest.outputs,
         "classes": result.classes,
         "shape": result.shape,
-        "preprocessing": preprocessing(settings.data, result.shape[0]),
+        "example": manifest.example,
+        "preprocessing": result.shape and preprocessing(settings.data, result.shape[0]),
         "weights": network.weights,
-        "metric": settings.scoring.metric,
-        "validation_accuracy": network.accuracy,
+        "metric": result.metric.name,
+        "validation_score": network.score,
     }
+    return about | ({"validation_accuracy": network.score} if result.metric.is_accuracy else {})

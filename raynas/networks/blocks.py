@@ -49,7 +49,8 @@ class Bypassed(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self._parameters = layer._parameters
+        for name, weight in layer.named_parameters(recurse=False):
+            self.register_parameter(name, weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(1)

@@ -1,1 +1,1 @@
-"""A search from start to finish: its settings, its stages, and its result."""
+"""Running a search: a plan is made for the workers, and the stages of its method run in turn."""

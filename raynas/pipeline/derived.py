@@ -3,31 +3,21 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from raynas.data.dataset import reopen_dataset
 from raynas.data.sources import DataSettings
-from raynas.data.splits import SPLIT_NAMES
 from raynas.engine.latency import LatencyTable
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError
-from raynas.pipeline.inputs import (
-    Inputs,
-    Passed,
-    own_objectives,
-    price,
-    reload_dataset,
-    stored_latency,
-    unchanged_supernet,
-)
-from raynas.pipeline.result import Result, require_supernet
-from raynas.pipeline.settings import Settings, merged, parse_settings
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs import loading
+from raynas.inputs.loading import Inputs, Passed
+from raynas.request.settings import Settings, merged, parse_settings
+from raynas.results.result import RETRAINED, Result
 from raynas.space.notation import is_notation, parse_architecture
 from raynas.space.space import Architecture, Space
+from raynas.store.folder import Folder
 from raynas.store.run import Run
 
 _FOR_A_NEW_BUDGET = (
@@ -52,107 +42,96 @@ _TUNED = {  # for the machine that the first run had
 }
 
 
-def new_budget(origin: Run, changes: Mapping[str, Any]) -> Settings:
-    """The origin's limits hold unless new ones are given."""
+_READING = {"source", "size", "centre", "range", "stream", "root"}  # the rest decides the splits
+
+
+def new_budget(result: Result, changes: Mapping[str, Any], passed: Passed) -> Inputs:
+    """Return the inputs of another search of a run's supernet. New limits replace all old ones."""
+    origin = result.run
     base = _inherited(origin, changes, _FOR_A_NEW_BUDGET, "the supernet is already trained")
-    if base["architecture"]:
-        raise RaynasError(f"{origin.folder.location} is a retraining, and has no supernet")
-    require_supernet(origin)
+    result.require_supernet()
     changes = merged(changes)
     if "limits" in changes:
         base["limits"] = {}
     if others := changes["data"].keys() - {"source"}:
         raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
-    return parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)
-
-
-def budget_inputs(origin: Run, settings: Settings, passed: Passed) -> Inputs:
-    supernet = unchanged_supernet(origin, settings, passed)
-    if settings.latency == parse_settings(origin.manifest.settings).latency:
-        table = stored_latency(origin)
-    else:
+    settings = parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)
+    table = loading.stored_latency(origin)
+    if settings.latency != result.settings.latency:
         table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
-    dataset, objectives = reload_dataset(origin, settings, passed), own_objectives(settings, passed)
-    return Inputs(
-        dataset,
-        supernet,
-        objectives,
-        price(supernet, settings, table),
-        origin,
-        request=_request(origin, settings),
-    )
+    return loading.stored_inputs(origin, settings, passed, table)
 
 
 def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
-    """Twice the supernet's epochs, with a ramp, cutout, and no decay of norms and biases.
-
-    What the user chose for the run stands.
-    """
+    """Return the run's settings with twice the epochs, and the recipe where they were open."""
     base = _inherited(result.run, changes, _FOR_RETRAINING, "it has no part in a retraining")
-    base |= {"method": "spos", "prior": None, "darts": {}}
+    base |= {"method": "spos", "prior": None, "darts": {}, "latency": {}, "search": {}}
     if "size" in merged(changes).get("data", {}):
         base["data"]["stream"] = None
-    requested, defaults = result.run.manifest.request.get("training", {}), TrainingSettings()
-    open_to_the_recipe = {
-        name: value
-        for name, value in _RECIPE.items()
-        if name not in requested and base["training"][name] == getattr(defaults, name)
+    fixed = set(result.run.manifest.request.get("training", {}))
+    if not result.shape or result.settings.task == "regression":
+        fixed.add("cutout")
+    defaults = TrainingSettings().model_dump()
+    training = {
+        n: x for n, x in _RECIPE.items() if n not in fixed and base["training"][n] == defaults[n]
     }
     recipe = {
         "origin": result.run.folder.location,
         "architecture": architecture,
-        "training": open_to_the_recipe | {"epochs": 2 * result.settings.training.epochs},
-        "objectives": ["accuracy"],
+        "training": training | {"epochs": 2 * result.settings.training.epochs},
+        "objectives": [],
         "limits": dict.fromkeys(base["limits"]),
         "confirm.trainings": 0,
     }
     settings = parse_settings(base, recipe, changes)
-    splitting = DataSettings.model_fields.keys() - {
-        "source",
-        "size",
-        "centre",
-        "range",
-        "stream",
-        "root",
-    }
-    if any(getattr(settings.data, n) != getattr(result.settings.data, n) for n in splitting):
-        raise RaynasError(
-            "a retraining keeps the run's splits, so that its test images stay unseen"
-        )
+    for name in DataSettings.model_fields.keys() - _READING:
+        if getattr(settings.data, name) != getattr(result.settings.data, name):
+            raise RaynasError(
+                "a retraining keeps the run's splits, so that its test images stay unseen"
+            )
     return settings
 
 
-def retraining_inputs(result: Result, settings: Settings, passed: Passed) -> Inputs:
-    """The run's images and splits, though perhaps at another size, and fresh weights."""
-    origin, before = result.run, result.settings.data
+def retraining_inputs(result: Result, settings: Settings) -> Inputs:
+    """Return the run's data and splits, though perhaps at another size, and initial weights."""
+    origin, before, passed = result.run, result.settings.data, result.passed
     if settings.reading.model_copy(update={"source": before.source}) == before:
-        dataset = reload_dataset(origin, settings, passed)
+        data = loading.reload_data(origin, settings, passed)
     else:
-        stored = result.splits
-        splits = np.array([SPLIT_NAMES.index(name) for name in stored["split"].to_pylist()])
-        dataset = reopen_dataset(settings.reading, result.shape[0], splits, passed.data)
-        if list(dataset.names()) != stored["name"].to_pylist() or dataset.classes != result.classes:
+        data = loading.reopen_images(origin, settings, passed)
+        if (
+            list(data.names()) != result.splits["name"].to_pylist()
+            or data.classes != result.classes
+        ):
             raise RaynasError(f"the images are not those that {origin.folder.location} searched")
-    unchanged_supernet(origin, result.settings, passed)  # it is still the run's space
-    space = passed.space_of(settings)
-    assert settings.architecture
-    supernet = build_supernet(
-        space, settings.scale, dataset.shape, len(dataset.classes), settings.seed
-    )
-    supernet.space.path(settings.architecture)
-    return Inputs(dataset, supernet, {}, None, request=_request(origin, settings))
+    loading.unchanged_supernet(origin, result.settings, passed)
+    new = loading.assemble_inputs(settings, passed, data)
+    new.feasible.space.path(settings.architecture or {})
+    return new
 
 
-def retraining_name(settings: Settings) -> str:
-    """Equal requests get one folder, so asking again resumes."""
-    request = settings.model_dump(
-        mode="json", exclude={"cluster": True, "origin": True, "data": {"source"}}
-    )
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:8]
+def retraining_folder(origin: Run, settings: Settings) -> Folder:
+    """Return the folder within the run for a retraining. Equal requests get the same one."""
+    wanted = _essence(settings)
+    for name in origin.folder.list(RETRAINED):
+        with suppress(RaynasError):
+            earlier = Run.open(origin.folder.inside(f"{RETRAINED}/{name}"))
+            if _essence(parse_settings(earlier.manifest.settings)) == wanted:
+                return earlier.folder
+    name = hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()[:8]
+    return origin.folder.inside(f"{RETRAINED}/{name}")
+
+
+def _essence(settings: Settings) -> dict[str, Any]:
+    """Return the settings that decide what a retraining learns."""
+    include: Any = {"training": True, "scale": True, "seed": True, "architecture": True}
+    include |= {"data": {"size", "centre", "range"}, "scoring": {"metric", "calibration_images"}}
+    exclude: Any = {"training": {"precision", "micro_batch", "fuse", "sampling", "balance"}}
+    return settings.model_dump(mode="json", include=include, exclude=exclude)
 
 
 def read_architecture(text: str, space: Space) -> Architecture:
-    """From any notation, or the name of a file of it."""
+    """Return the architecture from any notation, or from the name of a file of it."""
     try:
         text = text if is_notation(text) else Path(text).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
@@ -180,9 +159,7 @@ def _chosen_by_hand(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _request(origin: Run, settings: Settings) -> dict[str, Any]:
+def inherited_request(origin: Run, settings: Settings) -> dict[str, Any]:
     """Return what the user has set, in the origin or now, for a later run to inherit."""
-    return merged(
-        origin.manifest.request,
-        _chosen_by_hand(settings.model_dump(mode="json", exclude_unset=True)),
-    )
+    given = settings.model_dump(mode="json", exclude_unset=True)
+    return merged(origin.manifest.request, _chosen_by_hand(given))

@@ -1,4 +1,4 @@
-"""What a user watches: progress bars with the time remaining, and the front as a table."""
+"""What a user watches: progress bars with the time remaining, and what the run is doing."""
 
 import time
 from collections.abc import Sequence
@@ -14,19 +14,21 @@ from rich.progress import (
     TextColumn,
     TimeRemainingColumn,
 )
-from rich.table import Table
 
 from raynas.cluster.pool import Pool
+from raynas.request.durations import format_duration
 from raynas.space.limits import format_quantity
+from raynas.space.space import LATENCY, UNITS
 
 if TYPE_CHECKING:
-    from raynas.pipeline.result import Network
+    from raynas.inputs.loading import Inputs
+    from raynas.request.settings import Settings
 
 TRAINING, SCORING, CONFIRMING = "Training steps", "Paths scored", "Confirmations"
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    """Prints users' names as they are, brackets and colons included."""
+    """Return a console that prints users' names as they are, brackets included."""
     return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
 
 
@@ -47,6 +49,47 @@ class Display(Progress):
         self.began = time.monotonic()
         self._restarts = 0
         self._noted: set[str] = set()
+
+    def introduce(self, inputs: "Inputs") -> None:
+        """Say what was found in the data and the space."""
+        feasible, space, metric = inputs.feasible, inputs.feasible.space, inputs.problem.task.metric
+        self.say(f"Data: {inputs.data.describe()}")
+        if metric.name == "balanced_accuracy":
+            self.say(
+                "Networks are trained and judged for balanced accuracy, in which every class "
+                "counts equally. That is the default on skewed classes; see scoring.metric."
+            )
+        elif not metric.is_accuracy:
+            self.say(
+                f"Metric: {metric.title}; {'higher' if metric.sign > 0 else 'lower'} is better"
+            )
+        ranges = dict(
+            zip(
+                space.cost_names, zip(feasible.smallest, feasible.largest, strict=True), strict=True
+            )
+        )
+        text = " to ".join(map(format_quantity, ranges["macs"])) + " MACs"
+        if inputs.latency:
+            times = " to ".join(f"{end / UNITS[LATENCY]:.3g}" for end in ranges[LATENCY])
+            text += f" and {times} ms on {inputs.latency.machine}"
+        if feasible.count < space.size:
+            about = "" if feasible.count_is_exact else "about "
+            text += f"; {about}{feasible.count:,} of them meet the limits"
+        if not inputs.settings.architecture:
+            self.say(f"Space: {space.size:,} paths of {text}")
+
+    def schedule(self, plan: str, seconds: dict[str, float]) -> None:
+        parts = ", ".join(f"{work} {format_duration(x)}" for work, x in seconds.items() if x)
+        self.say(f"Schedule: {plan}")
+        self.say(f"Time: about {format_duration(sum(seconds.values()))} ({parts})")
+
+    def trainers(self, count: int, settings: "Settings") -> None:
+        training = settings.training
+        self.say(
+            f"Trainers: {count}, each with {settings.cluster.slot()}, training with "
+            f"{training.optimiser} at {training.learning_rate:g} in {training.precision} and "
+            f"scoring in {settings.scoring.precision}"
+        )
 
     def reach(self, work: str, completed: int, total: int) -> None:
         if work not in self._bars:
@@ -73,7 +116,7 @@ class Display(Progress):
         self.say(f"Starting the workers anew from step {step}: {shorten(cause, 100)}")
 
     def note(self, notes: Sequence[str]) -> None:
-        """Each reason once, however many options it holds for."""
+        """Say each reason once, however many options it holds for."""
         for note in notes:
             if (reason := note.rpartition("as it is: ")[2]) not in self._noted:
                 self._noted.add(reason)
@@ -81,24 +124,3 @@ class Display(Progress):
 
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
-
-
-def front_table(front: Sequence["Network"], measure: str) -> Table:
-    timed = [name for name in ("latency", "measured_latency") if getattr(front[0], name)]
-    headings = [name.replace("_latency", "") for name in timed]
-    table = Table(
-        "#", measure, "MACs", "params", *headings, *front[0].objectives, "weights", box=None
-    )
-    table.add_column("options", overflow="fold")
-    for index, network in enumerate(front):
-        table.add_row(
-            str(index),
-            f"{network.accuracy:.1%}\N{NO-BREAK SPACE}±{100 * network.standard_error:.1f}",
-            format_quantity(network.macs),
-            format_quantity(network.params),
-            *(f"{getattr(network, name):.3g}ms" for name in timed),
-            *(f"{value:.4g}" for value in network.objectives.values()),
-            network.weights,
-            " ".join(network.architecture.values()),
-        )
-    return table

@@ -1,19 +1,21 @@
 """A run's `report.html`."""
 
-import json
+import math
 
+import numpy as np
 import pyarrow as pa
 import yaml
 
 from raynas.discriminator.shrinker import why_not_shrunk
-from raynas.pipeline.inputs import stored_prior
-from raynas.pipeline.result import Result
-from raynas.pipeline.verdicts import ROLES, verdicts
+from raynas.inputs.loading import stored_prior
 from raynas.report import charts
 from raynas.report.drawings import drawn
 from raynas.report.heat_maps import heat_maps
 from raynas.report.rendering import render
-from raynas.searchers.judging import winner_of
+from raynas.request.settings import objective_name
+from raynas.results.result import Result
+from raynas.results.verdicts import ROLES, verdicts
+from raynas.searchers.judging import leader_of
 
 _COLOURS = 13
 
@@ -26,14 +28,11 @@ def write_page(result: Result) -> str:
         "page.html",
         result=result,
         manifest=manifest,
+        metric=result.metric,
         verdicts=verdicts(result),
         roles=ROLES,
         retrained=result.retrainings[0],
         figures=_search_figures(result) | _confirm_figures(result),
-        finalists=[
-            row | {"architecture": json.loads(row["architecture"])}
-            for row in result.confirmations.to_pylist()
-        ],
         priors={
             title: (prior.about, heat_maps(prior))
             for title, name in {"The prior": manifest.prior, "Learned": manifest.learned}.items()
@@ -57,34 +56,33 @@ def _search_figures(result: Result) -> dict[str, str]:
         figures["time"] = charts.time_spent(manifest.seconds)
     if settings.architecture:
         return figures
-    steps, accuracy = (evaluations[name].to_numpy() for name in ("step", "accuracy"))
-    final, cost = steps == manifest.step, [*settings.objective_names, "macs"][1]
+    steps, scores = (evaluations[name].to_numpy() for name in ("step", "score"))
+    final, metric = (steps == manifest.step) & np.isfinite(scores), result.metric
+    cost = objective_name([*settings.objectives, "macs"][1])
+    if not final.any():
+        return figures | {"front": charts.front(metric, result.front, result.confirmations, cost)}
     stages = {
-        "search" if step == manifest.step else f"step {step:,}": accuracy[steps == step]
-        for step in sorted(set(steps))
+        "search" if step == manifest.step else f"step {step:,}": scores[
+            (steps == step) & np.isfinite(scores)
+        ]
+        for step in sorted(set(steps[np.isfinite(scores)]))
     }
-    if not settings.is_one_shot:
-        return figures | {"front": charts.front(result.front, result.confirmations, cost)}
     return figures | {
-        "front": charts.front(result.front, evaluations.filter(final), cost),
-        "histograms": charts.histograms(stages),
-        "progress": charts.progress(accuracy[final], settings.search.population),
+        "front": charts.front(metric, result.front, evaluations.filter(final), cost),
+        "histograms": charts.histograms(metric, stages),
+        "progress": charts.progress(metric, scores[final], settings.search.population),
     }
 
 
 def _confirm_figures(result: Result) -> dict[str, str]:
     if not (eligible := result.eligible()):
         return {}
-    rows, winner = result.confirmations.to_pylist(), winner_of(eligible)
-    others = [row for row in rows if row["architecture"] != winner["architecture"]]
-    shown = [winner, *(row for row in others if row["role"] in ("supernet", "largest", "random"))]
-    names = [
-        "the best finalist"
-        if row is winner
-        else ROLES[row["role"]] + "\n(stopped early)" * row["stopped"]
-        for row in shown
-    ]
-    figures = {"baselines": charts.baselines(shown, names)}
-    if result.settings.is_one_shot:
-        figures["agreement"] = charts.agreement(rows, ROLES)
+    leader = leader_of(eligible)
+    baselines = [r for r in result.finalists if r.role in ("supernet", "largest", "random")]
+    shown = [leader, *(r for r in baselines if r is not leader and math.isfinite(r.score.merit))]
+    names = ["the best finalist"]
+    names += [ROLES[row.role] + ("\n(stopped early)" if row.stopped else "") for row in shown[1:]]
+    figures = {"baselines": charts.baselines(result.metric, shown, names)}
+    if leader.supernet_merit is not None:
+        figures["agreement"] = charts.agreement(result.metric, eligible, ROLES)
     return figures

@@ -1,7 +1,7 @@
 """A study's `report.html`: its tables with their intervals, and its curves."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, product
 from typing import Any
 
@@ -12,10 +12,12 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from raynas.report.charts import Rows, chart
+from raynas.report.charts import chart
 from raynas.report.rendering import render
 from raynas.study.ledger import Ledger
 from raynas.study.tables import tables
+
+Rows = Sequence[Mapping[str, Any]]
 
 _DET_TICKS = np.array([1e-5, 1e-3, 0.01, 0.05, 0.2, 0.5, 0.9])
 _DASHES = {"-": "solid", "--": "dashed", ":": "dotted", "-.": "double"}  # matplotlib's, and CSS's

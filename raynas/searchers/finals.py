@@ -1,7 +1,6 @@
 """Choosing the few paths that are trained stand-alone."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -10,8 +9,7 @@ from raynas.searchers.opinion import Opinion
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, Limits
 from raynas.space.space import Space, SpacePath
-
-Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random"]
+from raynas.store.rows import Role
 
 
 class Shortlist:
@@ -31,14 +29,14 @@ class Shortlist:
         self._asked += (paths := self._propose(count))
         return paths
 
-    def tell(self, paths: Sequence[SpacePath], accuracies: Sequence[float]) -> None:
+    def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
         pass
 
     def role(self, path: SpacePath) -> Role:
         return self._roles.get(path, "guided")
 
     def peers(self, winner: SpacePath, count: int) -> list[SpacePath]:
-        """Random paths that were not tried, the nearest to the winner's MACs among many."""
+        """Return random paths that were not tried, the nearest to the winner's MACs among many."""
         drawn = self._feasible.sample(64 * count, stream(self._seed, "peers"))
         paths = self._feasible.new_among(self._space.pruned(drawn), self._asked)
         gaps = abs(self._space.live_macs(paths) - self._space.live_macs(winner))
@@ -48,7 +46,7 @@ class Shortlist:
         return list(self._roles)[len(self._asked) :][:count]
 
     def _pruned(self, path: SpacePath) -> SpacePath:
-        """Unless that breaks a latency limit: writing zeros takes time too."""
+        """Return the path without idle edges, unless writing their zeros breaks a latency limit."""
         return next(iter(self._feasible.new_among(self._space.pruned(path), ())), path)
 
 
@@ -65,12 +63,12 @@ class Finals(Shortlist):
         starts = [self.pick, self.largest]
         self._search = GuidedSearch(feasible, 1, seed, self._waste, opinion, starts, opinion.kernel)
 
-    def tell(self, paths: Sequence[SpacePath], accuracies: Sequence[float]) -> None:
-        self._search.tell(paths, -np.array(accuracies)[:, None])
+    def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
+        self._search.tell(paths, objectives)
 
     def _propose(self, count: int) -> list[SpacePath]:
         return self._search.ask(count)
 
     def _waste(self, path: SpacePath) -> float:
-        """A path with idle edges would only repeat the one without them."""
+        """Return 1 for a path with idle edges, which would only repeat the one without them."""
         return float(self._pruned(path) != path)

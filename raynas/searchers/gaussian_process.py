@@ -61,7 +61,7 @@ class GaussianProcess:
         return count / 2 * np.log(fit) - np.log(np.diag(self._whiten)).sum(), gradient
 
 
-def most_probable_tuning(points: np.ndarray, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def fit_kernel(points: np.ndarray, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return the maximum a posteriori hyperparameters of a `GaussianProcess`.
 
     Each weight has its own deviation from the default, and all of them share another.

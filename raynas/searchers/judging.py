@@ -1,52 +1,50 @@
 """Comparing the finalists' results, and judging the supernet by them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+import math
+from collections.abc import Sequence
+from typing import Literal
 
-import numpy as np
+from raynas.scores import MetricInfo, Score
+from raynas.store.rows import Finalist
 
 Trust = Literal["misled", "beaten", "undecided", "borne out"]
 
-NOISE = 2  # standard errors within which two accuracies are not told apart
+NOISE = 2  # standard errors within which two scores are not told apart
 
 
-def clearly_above(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Of two results with `accuracy` and `standard_error`."""
-    noise = np.hypot(first["standard_error"], second["standard_error"])
-    return bool(first["accuracy"] - second["accuracy"] > NOISE * noise)
+def clearly_above(first: Score, second: Score) -> bool:
+    noise = math.hypot(first.standard_error, second.standard_error)
+    return first.merit - second.merit > NOISE * noise + 1e-12
 
 
-def is_unbeatable(result: Mapping[str, Any]) -> bool:
-    """Whether even a faultless network would be within noise of it."""
-    return not clearly_above({**result, "accuracy": 1}, result)
+def is_unbeatable(score: Score, metric: MetricInfo) -> bool:
+    """Return whether even a faultless network would be within noise of it."""
+    if metric.perfect is None:
+        return False
+    return not clearly_above(score._replace(merit=metric.merit(metric.perfect)), score)
 
 
-def winner_of(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    return max(results, key=lambda row: (not row["stopped"], row["accuracy"], -row["loss"]))
+def leader_of(finalists: Sequence[Finalist]) -> Finalist:
+    return max(finalists, key=lambda row: (not row.stopped, row.score.merit, -row.score.loss))
 
 
-def beats_guessing(score: float, standard_error: float, chance: float) -> bool:
-    return score - chance > NOISE * standard_error + 1e-9
+def at_the_end_of(first: Finalist, second: Finalist) -> Score:
+    """Return the score that `first` had when `second` ended, which if it was stopped is early."""
+    return first.score._replace(merit=first.early_merit) if second.stopped else first.score
 
 
-def at_the_end_of(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, float]:
-    """Return `first` as it stood when `second` ended, which for a stopped training was early."""
-    accuracy = first["early_accuracy" if second["stopped"] else "accuracy"]
-    return {"accuracy": accuracy, "standard_error": first["standard_error"]}
-
-
-def trust_in_supernet(results: Sequence[Mapping[str, Any]]) -> Trust:
+def trust_in_supernet(finalists: Sequence[Finalist]) -> Trust:
     """Return how the supernet's pick fared when it was trained alone.
 
     It misled if a path that it rated no higher is clearly better, and was beaten if any other is.
     Otherwise it is borne out if it is clearly better than some finalist.
     """
-    pick = next(row for row in results if row["role"] == "supernet")
-    rating = pick["supernet_accuracy"]  # None after a differentiable search, whose pick is its top
-    better = [row for row in results if not row["stopped"] and clearly_above(row, pick)]
-    if any(rating is None or row["supernet_accuracy"] <= rating for row in better):
+    pick = next(row for row in finalists if row.role == "supernet")
+    better = [row for row in finalists if not row.stopped and clearly_above(row.score, pick.score)]
+    # A differentiable search rates no path, and its pick is its top.
+    if any((row.supernet_merit or 0) <= (pick.supernet_merit or 0) for row in better):
         return "misled"
-    if better or pick["stopped"]:
+    if better or pick.stopped:
         return "beaten"
-    ahead = any(clearly_above(at_the_end_of(pick, row), row) for row in results)
+    ahead = any(clearly_above(at_the_end_of(pick, row), row.score) for row in finalists)
     return "borne out" if ahead else "undecided"

@@ -12,9 +12,9 @@ from pymoo.core.problem import Problem
 from pymoo.core.termination import NoTermination
 from pymoo.operators.crossover.ux import UniformCrossover
 
+from raynas.searchers.protocol import SearchProblem
 from raynas.searchers.random_search import RandomSearch
-from raynas.space.limits import Feasible
-from raynas.space.shrunk import ROUNDS, Shrunk
+from raynas.space.shrunk import ROUNDS
 from raynas.space.space import Space, SpacePath
 
 
@@ -66,22 +66,15 @@ class Evolution:
 
 
 class NSGA2Search(RandomSearch):
-    """Random until a population has been told, and whenever mating finds nothing new."""
+    """Draws at random until a population has been told, and whenever mating finds nothing new."""
 
-    def __init__(
-        self,
-        feasible: Feasible,
-        rng: np.random.Generator,
-        shrunk: Shrunk | None = None,
-        *,
-        objectives: int,
-        population: int,
-    ) -> None:
-        super().__init__(feasible, rng, shrunk)
-        self._evolution = Evolution(feasible.space, objectives, population, rng)
-        self._untold = population
+    def __init__(self, problem: SearchProblem) -> None:
+        super().__init__(problem)
+        self._evolution = Evolution(problem.space, problem.objectives, problem.population, self.rng)
+        self._untold = problem.population
 
     def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
+        super().tell(paths, objectives)
         self._evolution.tell(paths, objectives)
         self._untold -= len(paths)
 

@@ -1,32 +1,30 @@
-"""Random search, and the ask/tell interface that the other searchers refine."""
+"""Random search, which NSGA-II also starts with."""
 
 from collections import ChainMap
 from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from raynas.space.limits import Feasible
-from raynas.space.shrunk import ROUNDS, Shrunk
+from raynas.searchers.protocol import SearchProblem
+from raynas.space.shrunk import ROUNDS
 from raynas.space.space import SpacePath
 
 
 class RandomSearch:
     """Draws distinct paths from the shrunk space (PDNAS, Eq. 12)."""
 
-    def __init__(
-        self, feasible: Feasible, rng: np.random.Generator, shrunk: Shrunk | None = None
-    ) -> None:
-        self.feasible, self.rng, self.shrunk = feasible, rng, shrunk or Shrunk()
+    def __init__(self, problem: SearchProblem) -> None:
+        self.feasible, self.rng, self.shrunk = problem.feasible, problem.rng, problem.shrunk
         self.asked: dict[SpacePath, None] = {}
 
     def ask(self, count: int) -> list[SpacePath]:
-        """`count` new feasible paths; fewer only when the space has no more."""
+        """Return `count` new feasible paths; fewer only when the space has no more."""
         paths = self.shrunk.pick(self._batches(count), count, self.rng)
         self.asked |= dict.fromkeys(paths)
         return paths
 
     def tell(self, paths: Sequence[SpacePath], objectives: np.ndarray) -> None:
-        """Learn from [paths, objectives], all minimised and finite."""
+        self.asked |= dict.fromkeys(paths)
 
     def _batches(self, count: int) -> Iterator[list[SpacePath]]:
         offered: dict[SpacePath, None] = {}

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from raynas.searchers.features import Features
-from raynas.searchers.gaussian_process import GaussianProcess, most_probable_tuning
+from raynas.searchers.gaussian_process import GaussianProcess, fit_kernel
 from raynas.space.front import non_dominated
 
 # Outside scores of paths, [paths] or [paths, sources]: higher is better, and near ±1.
@@ -47,7 +47,7 @@ def fit_hyperparameters(
         errors = []
         for ranked in transforms:
             values = _merits(column, ranked, single_objective)
-            kernel = most_probable_tuning(points, values, features.groups)
+            kernel = fit_kernel(points, values, features.groups)
             process = GaussianProcess(points, values, features.groups, kernel)
             errors.append((process.held_out_error(), Hyperparameters(kernel, ranked)))
         _, best = min(errors, key=lambda entry: entry[0])

@@ -16,7 +16,10 @@ _IMPLIED: dict[int, dict[str, dict[str, Any]]] = {
         "shrinking": {"racing": False, "memory": False, "reliability": 0},
         "confirm": {"trainings": 0},
     },
-    2: {"scoring": {"metric": "accuracy"}, "data": {"literal": True, "range": [0, 65535]}},
+    2: {
+        "scoring": {"metric": "accuracy"},
+        "data": {"literal": True, "range": [0, 65535], "targets": "classes"},
+    },
 }
 
 
@@ -28,7 +31,18 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
             manifest["settings"]["scale"] = migrated_scale(manifest["settings"].get("scale", {}))
         for section, values in _IMPLIED[old].items():
             manifest["settings"][section] = values | manifest["settings"].get(section, {})
+        if old == 2:
+            _name_the_metric(manifest)
     return manifest | {"format": FORMAT}
+
+
+def _name_the_metric(manifest: dict[str, Any]) -> None:
+    """Up to format 2, every score was an `accuracy`, which for an EER held one minus the rate."""
+    name, tested = manifest["settings"]["scoring"]["metric"], manifest.get("test_accuracy")
+    mode, perfect = ("min", 0) if name == "eer" else ("max", 1)
+    manifest["metric"] = {"name": name, "mode": mode, "perfect": perfect, "fraction": True}
+    manifest["outputs"] = "logits" if name == "accuracy" else "embeddings"
+    manifest["test_score"] = 1 - tested if name == "eer" and tested is not None else tested
 
 
 def migrated_scale(scale: dict[str, Any]) -> dict[str, Any]:

@@ -12,13 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from raynas.errors import RaynasError
+from raynas.scores import MetricInfo
 from raynas.store.folder import Folder
 from raynas.store.migration import FORMAT, migrated
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[a-z]+/[0-9a-f]{32}\.[a-z]+$")]
+_ADVICE = "; `raynas resume` redoes what was lost"
 
 # The subfolders that a start which was cut short may have left.
 _WRITTEN_AT_THE_START = {
@@ -29,12 +31,22 @@ _WRITTEN_AT_THE_START = {
 class Damaged(RaynasError):
     """A file of a run is missing, or is not what was written."""
 
+    @property
+    def reason(self) -> str:
+        """The message without its advice."""
+        return str(self).removesuffix(_ADVICE)
+
 
 class Manifest(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     format: int = FORMAT
     settings: dict[str, Any]
     request: dict[str, Any] = {}  # the settings that the user gave
-    shape: tuple[int, int, int]
+    metric: MetricInfo = MetricInfo(name="accuracy", mode="max", perfect=1, fraction=True)
+    outputs: str = "logits"  # what a deployed network gives
+    shape: tuple[int, int, int] | None  # of raynas's own images
+    example: dict[str, Any] | None = None  # or the form of any other input
     classes: list[str]
     data_fingerprint: str
     space_fingerprint: str
@@ -51,14 +63,14 @@ class Manifest(BaseModel):
     prior: FileName | None = None
     learned: FileName | None = None  # by a differentiable search, in a prior's format
     decoded: list[tuple[dict[str, str], float]] = []  # from that, with their probabilities
-    space_size: int | None = None
+    space_size: int | None = None  # the paths that meet the limits
     seconds: dict[str, float] = {}  # by the kind of work
     latency: FileName | None = None  # the table
     timings: dict[str, float] = {}  # the finalists' measured latency, by architecture as JSON
     rescored: FileName | None = None  # the inherited networks' scores on the whole validation split
     network_outputs: FileName | None = None  # by which a changed network is noticed
     statistics: FileName | None = None  # of the front's networks; set when the run has finished
-    test_accuracy: float | None = None  # of the best of them
+    test_score: float | None = None  # of the best of them
     test_standard_error: float | None = None
     chance: dict[str, float] = {}  # what guessing scores, by split
 
@@ -158,7 +170,7 @@ class Run:
             raise self._damaged(name, "it is missing") from None
 
     def _damaged(self, name: str, reason: object) -> Damaged:
-        way_out = "; `raynas resume` redoes what was lost" * (not name.startswith("splits/"))
+        way_out = "" if name.startswith("splits/") else _ADVICE
         return Damaged(f"{name} in {self.folder.location} is damaged: {reason}{way_out}")
 
     def _damage_of(self, name: str) -> Damaged | None:

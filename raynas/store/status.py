@@ -3,26 +3,26 @@
 import os
 import time
 
+from raynas.store.folder import Folder
 from raynas.store.lease import EXPIRY_SECONDS, has_ended, latest_lease
 from raynas.store.run import Run
 
 
 def run_status(location: str | os.PathLike[str]) -> dict[str, str]:
-    run = Run.open(location)
-    epoch, lease = latest_lease(run.folder)
+    """Return what `raynas status` shows. A driver that waits for its workers has no run yet."""
+    folder = Folder(location)
+    epoch, lease = latest_lease(folder)
     silence = time.time() - lease.get("renewed", 0)
-    if run.manifest.statistics:
+    is_live = not has_ended(lease) and silence <= EXPIRY_SECONDS
+    manifest = None if is_live and not Run.exists(folder) else Run.open(folder).manifest
+    if manifest and manifest.statistics:
         state = "finished"
+    elif is_live:
+        state = f"running as process {lease['pid']} on {lease['host']}"
     elif has_ended(lease):
         state = "stopped; continue it with `raynas resume`"
-    elif silence > EXPIRY_SECONDS:
-        state = f"no sign of its driver for {silence:.0f} s; continue it with `raynas resume`"
     else:
-        state = f"running as process {lease['pid']} on {lease['host']}"
+        state = f"no sign of its driver for {silence:.0f} s; continue it with `raynas resume`"
     reported = {name: str(value) for name, value in lease.get("status", {}).items()}
-    return {
-        "state": state,
-        **reported,
-        "checkpoint": f"step {run.manifest.step}",
-        "drivers": str(epoch),
-    }
+    checkpoint = f"step {manifest.step}" if manifest else "none yet"
+    return {"state": state, **reported, "checkpoint": checkpoint, "drivers": str(epoch)}

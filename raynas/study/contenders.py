@@ -22,9 +22,9 @@ from raynas.biometrics.measures import Similarity
 from raynas.cluster.shipping import serialise
 from raynas.engine.device import to_arrays
 from raynas.errors import RaynasError, suggest
-from raynas.pipeline.inputs import Passed
-from raynas.pipeline.result import Result
-from raynas.pipeline.spaces import build_supernet
+from raynas.inputs.loading import Passed
+from raynas.inputs.spaces import build_supernet
+from raynas.results.result import Result
 from raynas.store.folder import Folder
 from raynas.store.run import Run, array_bytes
 from raynas.study.databases import Database
@@ -52,6 +52,7 @@ class Plan:
     baseline: str | None = None
     build: Callable[..., nn.Module] | None = None  # from the pretrained weights, if there are any
     templates: int | None = None  # of each identity's first session; default: all
+    identities: int = 0
 
 
 class Contender(ABC):
@@ -70,7 +71,7 @@ class Contender(ABC):
 
     @abstractmethod
     def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
-        """Raises if it cannot be judged on that database."""
+        """Return what a worker needs, or raise if it cannot be judged on that database."""
 
 
 class Baseline(Contender):
@@ -102,11 +103,11 @@ class Published(Contender):
         build = partial(zoo.create, self._key, len(database.dataset.classes))
         if min(size) < 32:
             raise RaynasError(f"{self.name} needs images of 32x32 or more, not {size}; set size")
-        return Plan(size, build=build)
+        return Plan(size, build=build, identities=len(database.dataset.classes))
 
 
 class Searched(Contender):
-    """The architecture alone, at the run's scale. It is trained from fresh weights."""
+    """A run's best architecture at the run's scale, trained from the space's initial weights."""
 
     def __init__(self, location: str, method: Method) -> None:
         self._result = result = Result(Run.open(location), Passed())
@@ -115,6 +116,10 @@ class Searched(Contender):
 
     def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
         result, dataset, side = self._result, database.dataset, self._method.size
+        if not result.shape or result.settings.task not in (None, "classification"):
+            raise RaynasError(
+                f"{result.run.folder.location} did not search for an image classifier"
+            )
         self._check_unseen(database, protocols)
         size = (side, side) if side else result.shape[1:]
         supernet = build_supernet(
@@ -125,7 +130,9 @@ class Searched(Contender):
             self._method.seed,
         )
         network = supernet.extract(supernet.space.path(result.best.architecture))
-        return Plan(size, build=partial(_unpacked, serialise(network)))
+        return Plan(
+            size, build=partial(_unpacked, serialise(network)), identities=len(dataset.classes)
+        )
 
     def _check_unseen(self, database: Database, protocols: Sequence[Protocol]) -> None:
         def place(settings: Any, name: str) -> str:
@@ -146,7 +153,7 @@ class Searched(Contender):
 
 
 def located(model: str) -> str:
-    """The same from any working directory."""
+    """Return the model's name or location, in a form that holds from any working directory."""
     name, equals, file = model.partition("=")
     if (key := name.strip().lower()) in (*BASELINES, *zoo.MODELS, "smash"):
         return key + equals + (file and os.path.abspath(os.path.expanduser(file.strip())))
@@ -157,7 +164,7 @@ def located(model: str) -> str:
 
 
 def contender(model: str, method: Method) -> Contender:
-    """`model` has been `located`."""
+    """Return the contender for a model that has been `located`."""
     name, _, file = model.partition("=")
     if name in BASELINES:
         if file:

@@ -1,5 +1,6 @@
 """One model on one database under one protocol, on one device."""
 
+import math
 import time
 from dataclasses import asdict
 from typing import Any
@@ -11,15 +12,18 @@ from raynas.biometrics.measures import Similarity, cosine, measure
 from raynas.data.images import Images
 from raynas.data.objects import Indexed
 from raynas.data.streamed import Streamed
-from raynas.engine.alone import predict
 from raynas.engine.device import Arrays, dedicate_process, seeded_torch
 from raynas.engine.scorer import default_block
+from raynas.engine.standalone import Judge
 from raynas.engine.trainer import Trainer
 from raynas.seeds import stream
 from raynas.study.contenders import BASELINES, Plan
 from raynas.study.settings import Method
+from raynas.supernet.inputs import Example
+from raynas.tasks.identification import Identification, embedded
 
 ESTIMATES = ("arr", "eer", "eer_best_match", "tar")
+_CALIBRATION_IMAGES, _CALIBRATION_PIXELS = 500, 2**23  # at most, since they are one batch
 
 
 def evaluate_row(
@@ -31,7 +35,7 @@ def evaluate_row(
     device: str,
     threads: int,
 ) -> dict[str, Any]:
-    """`rows` are the templates' and the probes'. The probes are only looked at after training."""
+    """Return the measures. `rows` are the templates' and the probes', which training never sees."""
     dedicate_process(threads)
     began = time.monotonic()
     templates, probes = (_resized(images[some], plan.size) for some in rows)
@@ -72,13 +76,17 @@ def _trained(
     assert plan.build
     with seeded_torch(method.seed, "weights"):
         network: Any = plan.build(weights or False)
+    count = min(_CALIBRATION_IMAGES, _CALIBRATION_PIXELS // math.prod(plan.size))
+    calibration = templates.sample(max(count, 2), stream(method.seed, "statistics"))
     if not weights:
-        network.normalize.fit(templates.sample(500, stream(method.seed, "statistics")).pixels)
-    Trainer(network, templates, method.training_settings(), method.seed, device).fit()
-    block = default_block((3, *plan.size), device.type)
-    return cosine(
-        *(predict(network, x, block, device, embeddings=True) for x in (probes, templates))
-    )
+        network.normalize.fit(calibration.pixels)
+    task = Identification(plan.identities)
+    Trainer(network, templates, method.training_settings(), method.seed, device, task).fit()
+    block = default_block(Example.of_images((3, *plan.size)), device.type)
+    judge = Judge(task, calibration, block, device)
+    judge.calibrate(network)
+    predict = judge.predictor(network)
+    return cosine(embedded(predict, probes)[0], embedded(predict, templates)[0])
 
 
 def _resized(images: Images, size: tuple[int, int]) -> Images:

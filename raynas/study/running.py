@@ -30,7 +30,7 @@ class Task:
 
 
 def plan_tasks(settings: StudySettings, display: Display) -> Iterator[Task]:
-    """Every image and every file of weights is read and checked here."""
+    """Yield a task for each row. Every image and every file of weights is checked here."""
     models = [contender(model, settings) for model in settings.models]
     for model in models:
         if [other.name for other in models].count(model.name) > 1:
@@ -57,7 +57,7 @@ def run_tasks(
     display: Display,
     address: str | None,
 ) -> list[str]:
-    """A row that fails does not stop the others. Returns why each did."""
+    """Run the tasks, and return why any failed. One that fails does not stop the others."""
     failures = []
     with connect(address) as private, display:
         wanted = ClusterSettings(device=settings.device, threads=settings.threads)

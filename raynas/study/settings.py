@@ -67,7 +67,7 @@ class StudySettings(Method):
         return list(dict.fromkeys(str(protocol).lower() for protocol in protocols))
 
     def method(self) -> dict[str, Any]:
-        """With the recipe written out, so that `3` and `"3"` are the same."""
+        """Return what rows share, with the recipe written out so that `3` equals `"3"`."""
         shared = self.model_dump(mode="json", include=Method.model_fields.keys() - {"training"})
         training = self.training_settings().model_dump(mode="json")
         return shared | {f"training.{name}": value for name, value in training.items()}

@@ -14,7 +14,8 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils._pytree import tree_leaves
+
+from raynas.private.torch import forward_pre_hooks, pruned_name, recurrent_state, tree_leaves
 
 
 def derive_weights_on_access(network: nn.Module) -> None:
@@ -26,33 +27,33 @@ def derive_weights_on_access(network: nn.Module) -> None:
             members = {n: p for n, p in vars(type(layer)).items() if isinstance(p, property)}
             for name in dict(layer.get_submodule("parametrizations").named_children()):
                 members[name] = property(partial(_parametrized, name), partial(_assign, name))
-        for key, hook in list(layer._forward_pre_hooks.items()):
+        for key, hook in list(forward_pre_hooks(layer).items()):
             if derived := _derived_by(hook):
                 name, compute = derived
                 members[name] = property(compute)
-                del layer._forward_pre_hooks[key], vars(layer)[name]
+                del forward_pre_hooks(layer)[key], vars(layer)[name]
         if members:
             if isinstance(layer, nn.RNNBase):
-                members["__getstate__"] = _recurrent_state
+                members["__getstate__"] = recurrent_state
             members["__module__"] = kind.__module__  # which tells whose code must travel with it
             layer.__class__ = type(f"Parametrized{kind.__name__}", (kind,), members)
 
 
 def copy_network(network: nn.Module) -> nn.Module:
-    """`deepcopy` for a network as its author built it, which may hold computed weights."""
+    """Return a deep copy of a network as its author built it, which may hold computed weights."""
     held = tree_leaves([list(vars(layer).values()) for layer in network.modules()])
     computed = [x for x in held if isinstance(x, Tensor) and not x.is_leaf]
     return copy.deepcopy(network, {id(x): x.detach().clone() for x in computed})
 
 
 def _derived_by(hook: object) -> tuple[str, Callable[[nn.Module], Tensor]] | None:
-    """The name of the weight that a hook computes, and how it does so."""
+    """Return the name of the weight that a hook computes, and how it does so."""
     if isinstance(hook, WeightNorm):
         return hook.name, hook.compute_weight
     if isinstance(hook, SpectralNorm):
         return hook.name, partial(_spectral, hook)
     if isinstance(hook, BasePruningMethod):
-        return hook._tensor_name, hook.apply_mask
+        return pruned_name(hook), hook.apply_mask
     return None
 
 
@@ -66,13 +67,3 @@ def _parametrized(name: str, layer: Any) -> Tensor:
 
 def _assign(name: str, layer: Any, value: Tensor) -> None:
     layer.parametrizations[name].right_inverse(value)
-
-
-def _recurrent_state(layer: nn.RNNBase) -> dict[str, Any]:
-    """A recurrent layer also lists the weights of its last pass. Its next pass lists them anew."""
-    state = nn.Module.__getstate__(layer)
-    del state["_flat_weight_refs"]
-    state["_flat_weights"] = [
-        w if w is None or w.is_leaf else w.detach() for w in layer._flat_weights
-    ]
-    return state

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from raynas.errors import RaynasError
+from raynas.private.torch import children_by_name
 from raynas.space.cell_graph import CellChoices
 from raynas.space.diagram import ALWAYS, Condition
 from raynas.space.space import Decision, Space
@@ -63,9 +64,8 @@ class Discovery:
             return
         if isinstance(module, Cell):
             self._visit_cell(module, place, held)
-        for name, child in module._modules.items():  # named_children would hide a second place
-            if child is not None:
-                self._visit(child, prefix + name, held)
+        for name, child in children_by_name(module):
+            self._visit(child, prefix + name, held)
 
     def _visit_cell(self, cell: Cell, place: str, held: Condition) -> None:
         name = self._names.setdefault(cell, cell.key or place or "network")

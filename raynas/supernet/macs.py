@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
+
+from raynas.private.torch import DispatchMode, operator_name, tree_leaves
+from raynas.trees import tensors_in
 
 
 class Uncountable(Exception):
@@ -23,7 +24,7 @@ def _rows(x: Tensor) -> int:
 
 
 def _product(first: Tensor, second: Tensor) -> int:
-    """Of vectors, matrices or batches of matrices."""
+    """Return the MACs of a product of vectors, matrices or batches of matrices."""
     return first.numel() * (second.shape[-1] if second.ndim > 1 else 1)
 
 
@@ -75,31 +76,26 @@ _FREE = re.compile(
 )
 
 
-class MacCounter(TorchDispatchMode):
-    """Counts what runs while it is active, for the single image in `images`.
+class MacCounter(DispatchMode):
+    """Counts what runs while it is active, for the single example in `inputs`.
 
     A tensor that exists beforehand is a weight, and so is whatever follows from weights alone.
     Work on weights alone, such as normalising them, is not work for an image.
     """
 
-    def __init__(self, images: Tensor) -> None:
+    def __init__(self, inputs: Any) -> None:
         super().__init__()
         self._macs = self._registered = 0
-        self._activations = WeakIdKeyDictionary({_memory(images): True})
+        self._activations = WeakIdKeyDictionary({_memory(x): True for x in tensors_in(inputs)})
 
     def read(self) -> np.ndarray:
-        """The MACs so far, and what torch's own formulas make of the same operators."""
+        """Return the MACs so far, and what torch's own formulas make of the same operators."""
         return np.array([self._macs, self._registered])
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import the compiler."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        name, leaves = func._schema.name, tree_leaves((args, kwargs))
+        name, leaves = operator_name(func), tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         formula = flop_registry.get(func.overloadpacket)
         registered = formula(*args, **kwargs, out_val=output) // 2 if formula else 0
@@ -136,12 +132,12 @@ class MacCounter(TorchDispatchMode):
 
 
 def _memory(tensor: Tensor) -> object:
-    """What a tensor shares with its views, so that writing to one of them marks them all."""
+    """Return what a tensor shares with its views, so that writing to one marks them all."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _starts_an_activation(name: str, inputs: list[Tensor], output: Any) -> bool:
-    """Whether a batch would have this for each image, though it does not follow from the pixels.
+    """Return whether each example would have its own, though it does not follow from the input.
 
     Examples are a recurrent layer's first state, and learned queries. Repeating those for a batch
     of one leaves their size as it is.

@@ -1,21 +1,23 @@
-"""One image through every option of a network: builds its cells, checks shapes, counts MACs."""
+"""One example through every option of a network: builds its cells, checks shapes, counts MACs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raynas.errors import RaynasError
+from raynas.private.torch import outside_dispatch_modes, was_changed_in_place
 from raynas.supernet.cell import Cell, flow
 from raynas.supernet.choice import Choice
+from raynas.supernet.inputs import Example, call
 from raynas.supernet.macs import MacCounter, Uncountable
+from raynas.supernet.overrides import evaluating, overridden
+from raynas.trees import main_output, map_tensors, shapes_of, tensors_in
 
 Scope = tuple[tuple[Choice, int], ...]  # the options that enclose a computation, outermost first
 
@@ -34,52 +36,45 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def probe(
-    network: nn.Module,
-    shape: tuple[int, ...],
-    layout: torch.memory_format = torch.contiguous_format,
-    batch: int = 1,
+    network: nn.Module, example: Example, channels_last: bool = False, batch: int = 1
 ) -> None:
     """Run every option, and raise a `RaynasError` that names the first to fail."""
-    with torch_threads(1):  # for so few images, threads only wait
-        meter(network, _blank(network, batch, shape).to(memory_format=layout), lambda: 0)
+    inputs = _blank(network, example, batch)
+    if channels_last:
+        inputs = map_tensors(_with_channels_last, inputs)
+    with torch_threads(1):  # for so few examples, threads only wait
+        meter(network, inputs, lambda: 0)
 
 
 def count_macs(
-    network: nn.Module, shape: tuple[int, ...]
+    network: nn.Module, example: Example
 ) -> tuple[Counter[Scope], Counter[Scope], tuple[int, ...]]:
-    """Both of `MacCounter`'s readings within each scope, and the output's shape for one image."""
-    images = _blank(network, 1, shape)
+    """Return both of `MacCounter`'s readings within each scope, and one output's shape."""
+    inputs = _blank(network, example, 1)
     # Outside inference mode, composite operators decompose.
-    with torch.inference_mode(False), torch_threads(1), MacCounter(images) as counter:
-        spent, output = meter(network, images, counter.read)
-    if not isinstance(output, Tensor):
-        raise RaynasError(f"the network returns a {type(output).__name__}, not a tensor of logits")
+    with torch.inference_mode(False), torch_threads(1), MacCounter(inputs) as counter:
+        spent, output = meter(network, inputs, counter.read)
+    if not tensors_in(output):
+        raise RaynasError(f"the network returns a {type(output).__name__}, with no tensor in it")
     macs, registered = (Counter({s: int(pair[i]) for s, pair in spent.items()}) for i in (0, 1))
-    return macs, registered, tuple(output.shape[1:])
+    return macs, registered, tuple(main_output(output).shape[1:])
 
 
-def meter(
-    network: nn.Module, images: Tensor, read: Callable[[], Any]
-) -> tuple[dict[Scope, Any], Any]:
-    """How far a reading, such as a clock's, moves directly within each scope; and the output.
+def meter(network: nn.Module, inputs: Any, read: Callable[[], Any]) -> tuple[dict[Scope, Any], Any]:
+    """Return how far a reading, such as a clock's, moves directly in each scope, and the output.
 
     The network runs in evaluation mode, and each module then returns to its own mode.
     """
-    visitor = _Visitor(network, images.shape[1:], read)
-    try:
+    with ExitStack() as stack:
+        visitor = _Visitor(network, inputs, read, stack)
         visitor.intercept(network)
         with torch.no_grad(), visitor.within(()):
-            output = network(images)
-    finally:
-        for module, training in visitor.modes.items():
-            module.training = training
-            if isinstance(module, Choice | Cell):
-                del module.forward
+            output = call(network, inputs)
     return visitor.spent, output
 
 
 def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]:
-    """Such as `layer3=k5e6`, or `outer=deep > outer.options.1.0=k3` for a nested choice."""
+    """Return names such as `layer3=k5e6`, or `a=deep > a.options.1.0=k3` if nested."""
     places = {module: place for place, module in network.named_modules()}
     return {
         scope: " > ".join(f"{places[choice]}={choice.names[i]}" for choice, i in scope) or FIXED
@@ -87,14 +82,21 @@ def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]
     }
 
 
-def _blank(network: nn.Module, batch: int, shape: tuple[int, ...]) -> Tensor:
+def _blank(network: nn.Module, example: Example, batch: int) -> Any:
     device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
-    return torch.zeros(batch, *shape, device=device)
+    return example.blank(batch, device)
+
+
+def _with_channels_last(x: Tensor) -> Tensor:
+    return x.to(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 class _Visitor:
-    def __init__(self, network: nn.Module, shape: tuple[int, ...], read: Callable[[], Any]) -> None:
-        self.network, self.shape, self.read = network, shape, read
+    def __init__(
+        self, network: nn.Module, inputs: Any, read: Callable[[], Any], stack: ExitStack
+    ) -> None:
+        self.network, self.read, self.stack = network, read, stack
+        self.input_shapes = _shapes(inputs)
         self.spent: dict[Scope, Any] = {}
         self.claimed = 0
         self.modes: dict[nn.Module, bool] = {}  # whether each module was training
@@ -102,12 +104,13 @@ class _Visitor:
         self.scope: Scope = ()
 
     def intercept(self, root: nn.Module) -> None:
+        """Until the stack is closed, each choice and cell in `root` runs all of its options."""
         for module in set(root.modules()) - self.modes.keys():
             self.modes[module] = module.training
             if isinstance(module, Choice | Cell):
-                visit = self.visit_choice if isinstance(module, Choice) else self.visit_cell
-                module.forward = partial(visit, module)  # type: ignore[method-assign, arg-type]
-        root.eval()
+                visit: Any = self.visit_choice if isinstance(module, Choice) else self.visit_cell
+                self.stack.enter_context(overridden({(module, "forward"): partial(visit, module)}))
+        self.stack.enter_context(evaluating(root))
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
@@ -122,8 +125,8 @@ class _Visitor:
             culprit = self.describe(*scope[-1]) if scope else "the network"
             if isinstance(error, Uncountable):
                 raise RaynasError(f"{culprit} {error}") from None
-            size = "x".join(map(str, self.shape))
-            raise RaynasError(f"{culprit} fails on a {size} image: {error}") from error
+            message = f"{culprit} fails on an input of {self.input_shapes}: {error}"
+            raise RaynasError(message) from error
         spent = self.unclaimed() - before
         self.spent[scope] = self.spent.get(scope, 0) + spent
         self.claimed += spent
@@ -135,10 +138,10 @@ class _Visitor:
     def visit_choice(self, choice: Choice, *args: Any, **kwargs: Any) -> Any:
         outputs, before = [], self.unclaimed()
         for index, option in enumerate(choice.options):
-            own_args, own_kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+            own_args, own_kwargs = map_tensors(torch.clone, (args, kwargs))
             with self.within((*self.scope, (choice, index))):
                 outputs.append(option(*own_args, **own_kwargs))
-            if choice in self.edges and own_args[0]._version:
+            if choice in self.edges and was_changed_in_place(own_args[0]):
                 raise RaynasError(
                     f"{self.describe(choice, index)} changes its input, which other edges read "
                     "too; pass inplace=False to its first layer"
@@ -154,7 +157,7 @@ class _Visitor:
 
     def visit_cell(self, cell: Cell, *inputs: Tensor) -> Tensor:
         cell.training = self.modes[cell]  # the mode that new edges return to
-        with _disable_current_modes():  # making weights is not work for an image
+        with outside_dispatch_modes():  # making weights is not work for an image
             cell.build(inputs)
         self.intercept(cell)
         self.edges.update(cell.edges)
@@ -166,6 +169,5 @@ class _Visitor:
         return f"option {choice.names[option]!r} of choice {choice.key or place!r}"
 
 
-def _shapes(output: Any) -> str:
-    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-    return ", ".join("x".join(map(str, tensor.shape[1:])) for tensor in tensors)
+def _shapes(tree: Any) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in shapes_of(tree))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from raynas.supernet.inputs import Example
 from raynas.supernet.probe import probe
 
 # The axes that a module's squeezes drop, by each one's turn and by its tensor's number of axes.
@@ -18,14 +19,14 @@ _Axes = dict[tuple[int, int], tuple[int, ...]]
 _SQUEEZES = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
 
 
-def keep_batch_axis(network: nn.Module, shape: tuple[int, ...]) -> None:
+def keep_batch_axis(network: nn.Module, example: Example) -> None:
     """From now on, each squeeze without an axis drops the axes that it drops for two images."""
     with ExitStack() as stack:
         watcher = stack.enter_context(_Watcher())
         # The hooks are global because a cell builds its edges during the pass.
         stack.enter_context(register_module_forward_pre_hook(watcher.enter))
         stack.enter_context(register_module_forward_hook(watcher.leave, always_call=True))
-        probe(network, shape, batch=2)
+        probe(network, example, batch=2)
     for module, axes in watcher.axes.items():
         module.forward = partial(_forward, module.forward, axes)
 

@@ -3,24 +3,29 @@
 import copy
 import hashlib
 import json
+import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from raynas.errors import RaynasError
+from raynas.private.torch import BatchNorm
 from raynas.space.diagram import UNREACHED
 from raynas.space.space import SpacePath
 from raynas.supernet.cell import Cell, FixedCell
 from raynas.supernet.choice import Choice
 from raynas.supernet.derived_weights import derive_weights_on_access
 from raynas.supernet.discovery import Discovery
+from raynas.supernet.inputs import Example, call
 from raynas.supernet.probe import count_macs, probe, scope_names
 from raynas.supernet.squeezes import keep_batch_axis
+
+_KEEPS_LAYOUT = "raynas_keeps_layout"  # marks a network that refuses channels-last tensors
 
 
 class Normalize(nn.Module):
@@ -36,7 +41,7 @@ class Normalize(nn.Module):
         self.contiguous = False  # whether the network behind it needs torch's default layout
 
     def fit(self, pixels: ArrayLike) -> None:
-        """From uint8 [images, height, width, channels]."""
+        """Take the statistics of uint8 [images, height, width, channels]."""
         values = np.asarray(pixels).reshape(-1, np.shape(pixels)[-1]) / 255
         self.mean[:, 0, 0] = torch.tensor(values.mean(0))
         self.std[:, 0, 0] = torch.tensor(values.std(0)).clamp(min=1 / 255)
@@ -46,27 +51,59 @@ class Normalize(nn.Module):
         return images.clone(memory_format=torch.contiguous_format) if self.contiguous else images
 
 
+class Rescale(nn.Module):
+    """Takes outputs of about zero mean and unit variance to the units of regression targets."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(outputs))
+        self.register_buffer("std", torch.ones(outputs))
+
+    def fit(self, targets: np.ndarray) -> None:
+        """Take the statistics of [examples, outputs]."""
+        self.mean.copy_(torch.tensor(targets.mean(0, dtype=float)))
+        self.std.copy_(torch.tensor(targets.std(0, dtype=float)).clamp(min=1e-12))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs * self.std + self.mean
+
+
 class Supernet(nn.Module):
-    """Runs the selected path of `network` on images of `shape` (channels, height, width).
+    """Runs the selected path of `network`.
+
+    Args:
+        shape: The channels, height and width of its images, which it takes from 0 to 1 and
+            normalises. Or an `Example` of any other input, which the network gets as it is.
+        rescale: Whether its outputs are scaled to the units of regression targets.
 
     Attributes:
         space: The network's choices, with the exact cost of every path.
         scopes: For the fixed part and each option, by name, the paths that run it.
-        output_shape: What the network gives for one image.
+        output_shape: What the network gives for one example.
     """
 
-    def __init__(self, network: nn.Module, shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self, network: nn.Module, shape: Sequence[int] | Example, rescale: bool = False
+    ) -> None:
         super().__init__()
-        self.shape = shape
-        self.normalize = Normalize(shape[0])
+        self.example = example = shape if isinstance(shape, Example) else Example.of_images(shape)
+        self.normalize = None if isinstance(shape, Example) else Normalize(shape[0])
         self.network = network
         _track_statistics(network)
         if _may_run_other_code(network):
-            keep_batch_axis(network, shape)
-        macs, registered, self.output_shape = count_macs(network, shape)
+            keep_batch_axis(network, example)
+        macs, registered, self.output_shape = count_macs(network, example)
+        self.rescale = Rescale(math.prod(self.output_shape)) if rescale else None
         _track_statistics(network)  # again, for the edges that the probe built
         derive_weights_on_access(network)
-        self.normalize.contiguous = not _runs_channels_last(network, shape)
+        if not _runs_channels_last(network, example):
+            for module in network.modules():
+                setattr(module, _KEEPS_LAYOUT, True)
+            if self.normalize:
+                self.normalize.contiguous = True
         found = Discovery(network)
         self.space = found.space(macs)
         self._hashed = (self.space if registered == macs else found.space(registered)).diagram
@@ -74,8 +111,15 @@ class Supernet(nn.Module):
         self.scopes = {name: found.condition(scope) for scope, name in names.items()}
         self._choices, self._cells = found.choices, found.cells
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.normalize(images))
+    def forward(self, inputs: Any, /) -> Any:
+        for part in self.parts().values():
+            inputs = call(part, inputs)
+        return inputs
+
+    def parts(self) -> dict[str, nn.Module]:
+        """Return the network and what runs before and after it, by name and in order."""
+        parts = {"normalize": self.normalize, "network": self.network, "rescale": self.rescale}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def select(self, path: SpacePath) -> None:
         for choice, index in self._choices.items():
@@ -85,11 +129,11 @@ class Supernet(nn.Module):
             cell.running = choices.live(path)
 
     def choices_in(self, module: nn.Module) -> list[int]:
-        """The choices of the space that a part of the network depends on."""
+        """Return the choices of the space that a part of the network depends on."""
         return sorted({self._choices[m] for m in module.modules() if isinstance(m, Choice)})
 
-    def extract(self, path: SpacePath, weights: "Supernet | None" = None) -> nn.Sequential:
-        """The path as an independent network, with a copy of its weights and no choices left.
+    def extract(self, path: SpacePath, weights: "Supernet | None" = None) -> nn.Module:
+        """Return the path as an independent network, with copied weights and no choices left.
 
         With `weights`, a copy of this supernet, it takes them and each module's mode from there.
         """
@@ -119,13 +163,15 @@ class Supernet(nn.Module):
                 copy.deepcopy(module, copies).training = twins[module].training
             return copy.deepcopy(module, copies)
 
-        parts = OrderedDict(normalize=fixed(self.normalize), network=fixed(self.network))
+        parts = OrderedDict((name, fixed(part)) for name, part in self.parts().items())
+        if len(parts) == 1:
+            return parts["network"]
         network = nn.Sequential(parts)
         network.training = (weights or self).training
         return network
 
     def fingerprint(self) -> str:
-        """A hash of the choices, the weights' names and shapes, and the options' costs.
+        """Return a hash of the choices, the weights' names and shapes, and the options' costs.
 
         Runs and latency tables store it, so it must not follow the formulas in `macs.py`. The MACs
         in it are those of torch's own formulas.
@@ -141,8 +187,8 @@ class Supernet(nn.Module):
 
 
 def to_channels_last(network: nn.Module) -> None:
-    """The faster layout for convolutions, unless a `Normalize` in the network rules it out."""
-    if not any(isinstance(m, Normalize) and m.contiguous for m in network.modules()):
+    """Give convolutions their faster layout, unless the network refuses it."""
+    if not any(_KEEPS_LAYOUT in vars(module) for module in network.modules()):
         for module in network.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
@@ -153,21 +199,21 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def _may_run_other_code(network: nn.Module) -> bool:
-    """Whether a module, or a factory of a cell's edges, is neither torch's nor this library's."""
+    """Return whether a module or a factory of edges is neither torch's nor this library's."""
     parts: list[Any] = [type(module) for module in network.modules()]
     parts += [f for m in network.modules() if isinstance(m, Cell) for f in m.factories.values()]
     homes = (getattr(part, "__module__", None) or "" for part in parts)
     return not all(home.startswith(("torch.", "raynas.")) for home in homes)
 
 
-def _runs_channels_last(network: nn.Module, shape: tuple[int, int, int]) -> bool:
+def _runs_channels_last(network: nn.Module, example: Example) -> bool:
     """`Tensor.view` may refuse that layout, as in the common `x.view(len(x), -1)`."""
     if not _may_run_other_code(network):
         return True
     twin = copy.deepcopy(network)
     to_channels_last(twin)
     try:
-        probe(twin, shape, torch.channels_last)
+        probe(twin, example, channels_last=True)
     except RaynasError:
         return False
     return True
@@ -176,7 +222,7 @@ def _runs_channels_last(network: nn.Module, shape: tuple[int, int, int]) -> bool
 def _track_statistics(network: nn.Module) -> None:
     """Give every batch norm room for a path's statistics, or exports would depend on the batch."""
     for norm in network.modules():
-        if isinstance(norm, _BatchNorm) and not norm.track_running_stats:
+        if isinstance(norm, BatchNorm) and not norm.track_running_stats:
             norm.track_running_stats = True
             norm.running_mean = torch.zeros(norm.num_features)
             norm.running_var = torch.ones(norm.num_features)

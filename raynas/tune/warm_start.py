@@ -3,14 +3,14 @@
 import numpy as np
 
 from raynas.discriminator.shrinker import Shrinker
-from raynas.pipeline.record import read_scores
-from raynas.pipeline.result import Result, require_supernet
+from raynas.results.record import read_scores
+from raynas.results.result import Result
 from raynas.searchers.opinion import Opinion
 from raynas.space.limits import Feasible
 
 
 def _opinion_of(result: Result) -> Opinion:
-    require_supernet(result.run)
+    result.require_supernet()
     settings, space = result.settings, result.supernet.space
     scores, shrinker = read_scores(result.run, space), Shrinker(space, settings.rule)
     final = scores.pop(result.run.manifest.step)

@@ -1,0 +1,122 @@
+"""Training a supernet: plainly, as SPOS does, or while PDNAS shrinks its space."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from raynas.discriminator.labels import cost_bands
+from raynas.discriminator.shrinker import why_not_shrunk
+from raynas.engine.racing import Race, racing_pays, run_race
+from raynas.errors import RaynasError
+from raynas.pipeline.plan import Plan
+from raynas.pipeline.rehearsal import Pace
+from raynas.pipeline.stages.scoring import Scoring
+from raynas.pipeline.stages.stage import Search, Stage
+from raynas.request.settings import Settings
+from raynas.scores import Score
+from raynas.searchers.protocol import SearchProblem
+from raynas.searchers.random_search import RandomSearch
+from raynas.seeds import stream
+from raynas.space.sampling import paths_in_a_step, training_paths
+from raynas.space.shrunk import Shrunk
+from raynas.space.space import SpacePath
+
+_FITTING_SECONDS = 0.5  # of one discriminator
+
+
+class TrainSupernet(Stage):
+    def run(self, search: Search) -> None:
+        search.begin("training", "training")
+        train(search, 0, self.steps(search.plan))
+
+    def steps(self, plan: Plan) -> int:
+        return plan.settings.training.steps(plan.inputs.examples)
+
+    def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
+        return {"training": self.steps(plan) * pace.step}
+
+
+class TrainAndShrink(TrainSupernet):
+    def run(self, search: Search) -> None:
+        """PDNAS, Algorithm 1."""
+        bounds = stage_bounds(search.settings, search.plan.inputs.examples)
+        search.discriminator.start()
+        search.begin("warm-up", "training")
+        train(search, 0, bounds[0])  # line 1
+        for number, (start, end) in enumerate(pairwise(bounds), 1):
+            search.begin(f"shrinking {number} of {len(bounds) - 1}", "labelling")
+            label(search, start)  # lines 4 to 9
+            search.shrunk = shrink(search, start)  # lines 10 and 11
+            train(search, start, end)  # line 12
+
+    def steps(self, plan: Plan) -> int:
+        return stage_bounds(plan.settings, plan.inputs.examples)[-1]
+
+    def paths(self, plan: Plan) -> int:
+        shrinking = plan.settings.shrinking
+        return shrinking.stages * min(shrinking.paths, plan.inputs.feasible.count)
+
+    def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
+        fitting = {"starting and finishing": _FITTING_SECONDS * plan.settings.shrinking.stages}
+        return super().estimate(plan, pace) | fitting | {"scoring": self.paths(plan) * pace.path}
+
+
+def train(search: Search, start: int, end: int) -> None:
+    """Train on paths from the shrunk space (Eq. 7 and 9)."""
+    if search.step < end:
+        sampling = search.settings.training.sampling
+        rng = stream(search.settings.seed, "training paths", start)
+        paths = training_paths(sampling, end - start, search.feasible, search.shrunk, rng)
+        search.train(start, paths, paths_in_a_step(sampling, search.space))
+
+
+def label(search: Search, step: int) -> None:
+    """Score paths from the shrunk space, in a race where that saves time."""
+    # A discriminator that has learned from these labels would draw other paths for them.
+    if search.step != step or step in search.record.stages:
+        return
+    settings, shrinking, scoring = search.settings, search.settings.shrinking, Scoring(search)
+    rng = stream(settings.seed, "labels", step)
+    paths = RandomSearch(SearchProblem(search.feasible, rng, search.shrunk)).ask(shrinking.paths)
+
+    def evaluate(some: Sequence[SpacePath], race: Race | None) -> list[Score]:
+        scoring.use(race, some)
+        return scoring.evaluate(some)
+
+    if (
+        shrinking.racing
+        and search.plan.inputs.problem.task.races
+        and racing_pays(search.space, paths)
+    ):
+        bands = cost_bands(settings.rule.costs(search.space, paths), shrinking.bands)
+        run_race(paths, list(map(search.space.canonical, paths)), bands, shrinking.ratio, evaluate)
+    else:
+        scoring.evaluate(paths)
+
+
+def shrink(search: Search, step: int) -> Shrunk:
+    """Fit a discriminator to the step's scores, and return the space that is kept."""
+    record, shrinking = search.record, search.settings.shrinking
+    record.spend_on("discriminator")
+    stage = search.discriminator.shrink(step)
+    if search.step == step:
+        values = record.add_stage(stage)
+        low, high = (record.metric.format(end(values, default=0)) for end in (min, max))
+        reason = why_not_shrunk(stage, shrinking)
+        but = f", but {reason}" if reason else ""
+        search.display.say(
+            f"Step {step}: {len(values)} paths score {low} to {high}{but}; {stage['share']:.0%} of "
+            "the space is kept"
+        )
+    return Shrunk(search.discriminator.scores, shrinking.epsilon)
+
+
+def stage_bounds(settings: Settings, examples: int) -> list[int]:
+    """Return the training steps at which each stage of shrinking starts, and the last step."""
+    steps, shrinking = settings.training.steps(examples), settings.shrinking
+    if steps <= shrinking.stages:
+        raise RaynasError(
+            f"{steps} training steps are too few for a warm-up and shrinking.stages="
+            f"{shrinking.stages}; raise training.epochs"
+        )
+    warmup = min(max(round(shrinking.warmup * steps), 1), steps - shrinking.stages)
+    return [warmup + (steps - warmup) * n // shrinking.stages for n in range(shrinking.stages + 1)]

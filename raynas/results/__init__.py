@@ -1,0 +1,1 @@
+"""What a run notes as it goes, and what a user gets from it."""

@@ -1,0 +1,72 @@
+"""Which of a run's networks make its front."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from raynas.errors import RaynasError
+from raynas.request.settings import Settings, objective_name
+from raynas.space.front import non_dominated
+from raynas.store.rows import Finalist, Row, Tables
+from raynas.store.run import Run
+
+_WORST = 1e30
+
+R = TypeVar("R", bound=Row)
+
+
+def minimised(rows: Sequence[Row], settings: Settings) -> np.ndarray:
+    """Return [rows, objectives], all to be minimised. A row with a NaN is the worst in all."""
+    values = []
+    for row in rows:
+        named = row.costs | dict(zip(settings.user_objectives, row.score.objectives, strict=False))
+        others = [named[objective_name(entry)] for entry in settings.objectives[1:]]
+        is_sound = all(map(math.isfinite, (row.score.merit, row.score.loss, *others)))
+        values.append([-row.score.merit, *others] if is_sound else [_WORST] * (1 + len(others)))
+    return np.array(values, float).reshape(len(rows), len(settings.objectives))
+
+
+def front_of(rows: Sequence[R], settings: Settings, timings: Mapping[str, float]) -> list[R]:
+    """Return the front, with the best first. Of equal rows, the one with the lowest loss stands.
+
+    A network that was timed over the latency limit gives way, unless all were.
+    """
+    if rows and timings and (limit := settings.limits.latency):
+        allowed = max(limit, min(timings.get(row.key, 0) for row in rows))
+        rows = [row for row in rows if timings.get(row.key, 0) <= allowed]
+    rows = sorted(rows, key=lambda r: (r.score.loss, r.costs["macs"], r.costs["params"], r.key))
+    objectives = minimised(rows, settings)
+    return [rows[i] for i in non_dominated(objectives) if objectives[i, 0] < _WORST]
+
+
+def read_front(run: Run, settings: Settings) -> list[Row]:
+    """Return the front of the inherited networks and the finalists that ran to the end."""
+    manifest, tables = run.manifest, Tables(run.manifest.metric, list(settings.user_objectives))
+    # Up to format 2, a run has only its scores on the validation subset.
+    files = [manifest.rescored] if manifest.rescored else manifest.evaluations
+    inherited = [row for row in tables.inherited(run, files) if row.step == manifest.step]
+    rows = [*inherited, *(row for row in tables.finalists(run) if row.file)]
+    if not rows:
+        raise RaynasError("every finalist diverged; lower training.learning_rate")
+    if not (front := front_of(rows, settings, manifest.timings)):
+        culprits = " or ".join(["its outputs", *settings.user_objectives])
+        raise RaynasError(f"every network has NaN or infinity in {culprits}, so none can be chosen")
+    return front
+
+
+def weights_kind(row: Row, settings: Settings) -> str:
+    if isinstance(row, Finalist):
+        return "confirmed"
+    return "retrained" if settings.architecture else "inherited"
+
+
+def front_table(run: Run, settings: Settings, front: Sequence[Row]) -> pa.Table:
+    table = Tables(run.manifest.metric, list(settings.user_objectives)).table(front, extra=False)
+    table = table.append_column("weights", pa.array(weights_kind(row, settings) for row in front))
+    if timings := run.manifest.timings:
+        measured = pa.array([timings.get(row.key) for row in front], pa.float64())
+        table = table.append_column("measured_latency", measured)
+    return table
