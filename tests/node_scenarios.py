@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import ray
 from chaos import HEALTH, NODES, Search
@@ -72,7 +73,7 @@ def autoscaler(folder):
         def ready(self):
             pass
 
-        def score(self, snapshot, paths):
+        def run(self, work, paths):
             time.sleep(0.02 * len(paths))
             return [ray.get_runtime_context().get_node_id()] * len(paths)
 
@@ -137,10 +138,9 @@ def autoscaler(folder):
         pool = Pool([], ray.remote(Sleeper).options(num_cpus=1).remote, 0, lambda: 2, 0)
         assert workers() == 0
         used = set()
-        pool.submit((i,) for i in range(5000))
-        wait_until(lambda: used.update(pool.collect().values()) or len(used) == 2)
+        pool.submit(work := SimpleNamespace(is_long=False), [(i,) for i in range(5000)])
+        wait_until(lambda: used.update(pool.collect(work).values()) or len(used) == 2)
         assert workers() == 2
-        pool.use(None)
         pool.release_idle()
         wait_until(lambda: workers() == 0)
 

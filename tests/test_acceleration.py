@@ -16,10 +16,11 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.discriminator.labels import label_paths
 from raynas.engine import memory
 from raynas.engine.acceleration import fusion_pays
-from raynas.engine.racing import MARKS, racing_pays, run_race
+from raynas.engine.racing import racing_pays, run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.inputs.spaces import build_supernet
+from raynas.scores import CHECKPOINTS
 
 CPU = torch.device("cpu")
 on_gpu = partial(pytest.param, marks=pytest.mark.gpu)
@@ -61,7 +62,7 @@ def train_and_score(supernet, digits, device, precision="fp32", **speed):
     settings = ScoringSettings(precision=precision, block=32, **speed)
     scorer = Scorer(supernet, *images, settings, device)
     outputs = [scorer.outputs(path).numpy(force=True) for path in paths]
-    notes = trainer.accelerator.notes + scorer.accelerator.notes
+    notes = trainer.speedups.notes + scorer.speedups.notes
     return trainer.state() | {"outputs": np.array(outputs)}, notes
 
 
@@ -169,7 +170,7 @@ def test_a_batch_that_does_not_fit_is_taken_in_parts_with_the_same_gradient(digi
     assert (whole.micro_batch, parts.micro_batch) == (64, 16)
     assert_near(parts.state(), whole.state(), 1e-5)
     monkeypatch.setattr(memory, "free_bytes", lambda device: per_image)
-    with pytest.raises(raynas.RaynasError, match="two images do not fit"):
+    with pytest.raises(raynas.RaynasError, match="two examples do not fit"):
         trained(supernet)
 
 
@@ -189,11 +190,14 @@ def test_racing_saves_images_and_keeps_the_labels_in_any_order(digits):
     assert racing_pays(supernet.space, paths[:30]) and not racing_pays(supernet.space, paths)
     race, second = rounds[1]
     assert [scorer.score([path], race)[0] for path in paths[-20:]] == second[-20:]
-    assert sum(len(score.trail) for _, scores in rounds for score in scores) < 0.9 * MARKS * 200
+    assert (
+        sum(len(score.running) for _, scores in rounds for score in scores)
+        < 0.9 * CHECKPOINTS * 200
+    )
     for short, long in zip(raced, full, strict=True):
-        assert short.trail == long.trail[: len(short.trail)]
+        assert short.running == long.running[: len(short.running)]
     labels = [
-        label_paths(*np.array([(s.accuracy, s.loss, 0) for s in scores]).T, 0.5, 1)
+        label_paths(*np.array([(s.merit, s.loss, 0) for s in scores]).T, 0.5, 1)
         for scores in (full, raced)
     ]
     assert np.mean(labels[0] == labels[1]) >= 0.97

@@ -9,12 +9,11 @@ import torch
 from ray import cloudpickle
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from toys import SHAPE, cells, draw, supernet_of
+from toys import SHAPE, calibrate, cells, draw, predict, supernet_of
 
 from raynas import Cell, Choice, Supernet
 from raynas.cluster.shipping import serialise
 from raynas.data.splits import TRAIN, VALIDATION
-from raynas.engine.alone import calibrate, predict
 from raynas.engine.latency import LatencySettings, time_networks
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -90,8 +89,8 @@ def test_it_ships_trains_scores_and_exports(name, digits):
     scorer = Scorer(supernet, calibration, validation, settings, CPU)
     assert scorer.score(paths) == scorer.score(paths[::-1])[::-1]
     network = supernet.extract(paths[0]).eval()
-    calibrate(network, calibration, CPU)
-    expected = predict(network, validation, 4, CPU)
+    calibrate(network, calibration)
+    expected = predict(network, validation, 4)
     torch.testing.assert_close(scorer.outputs(paths[0]), expected, atol=1e-4, rtol=1e-4)
 
     images = torch.rand(3, *SHAPE)

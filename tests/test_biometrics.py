@@ -6,14 +6,15 @@ import torch
 from palms import capture, palm
 from scipy.optimize import brentq
 from sklearn.metrics import roc_curve
+from toys import score_of
 
 from raynas import RaynasError
 from raynas.biometrics import measures
 from raynas.biometrics.codes import competitive_code, orientations
 from raynas.biometrics.measures import cosine, measure
 from raynas.data.curvature import curvature_image, curvatures, surface_types
-from raynas.engine.metrics import identification, verification
 from raynas.study.contenders import BASELINES
+from raynas.tasks.identification import Identification
 
 ALL = slice(None)
 
@@ -75,8 +76,8 @@ def test_a_search_s_metrics_match_each_image_against_the_others():
     scores, same = (unit @ unit.T).fill_diagonal_(-2)[:40], (labels[:, None] == labels)[:40]
     rate = sklearn_eer(same[scores > -2].numpy(), scores[scores > -2].numpy())
     found = (labels[scores.argmax(1)] == labels[:40]).double().mean().item()
-    assert identification(embeddings, labels)[::2][:2] == pytest.approx((found, rate))
-    assert verification(embeddings, labels).accuracy == pytest.approx(1 - rate)
+    assert score_of(Identification(21), embeddings, labels)[:3:2] == pytest.approx((found, rate))
+    assert score_of(Identification(21, "eer"), embeddings, labels).merit == pytest.approx(-rate)
 
 
 @pytest.mark.parametrize("direction", range(6))

@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -20,21 +21,23 @@ from processes import SMALL_OPTIONS
 from tensorboardX.proto.event_pb2 import Event
 from test_data import encoded
 from torch import nn
-from toys import SMALL, Tangle, chain, draw, supernet_of
+from toys import SMALL, Tangle, chain, draw, scoring_sets, supernet_of
 
 import raynas
 from raynas.cli import main
 from raynas.cluster.workers import Workers
-from raynas.data.splits import TEST, TRAIN, VALIDATION
-from raynas.engine.alone import train_alone
 from raynas.data.augmentation import as_input
-from raynas.engine.scorer import Scorer, ScoringSettings
-from raynas.engine.trainer import TrainingSettings
+from raynas.data.splits import TEST, TRAIN, VALIDATION
+from raynas.engine.scorer import Scorer
+from raynas.engine.standalone import Judge, train_alone
+from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.exports import formats
+from raynas.inputs.spaces import build_supernet
 from raynas.networks.shufflenetv2 import ShuffleBlock
 from raynas.pipeline.stages.confirm import Confirmation
-from raynas.inputs.spaces import build_supernet
 from raynas.results.verdicts import verdicts
+from raynas.scores import Score
+from raynas.tasks.classification import Classification
 
 CLASSES = ["<script>alert(1)</script>", "=1+1", "$x^$", '"><img src=x>', *"456789"]
 CONFIRM = {"trainings": 4, "random": 1, "epochs": 2, "parallel": 2}
@@ -96,7 +99,7 @@ def test_finalists_are_trained_alone_and_the_best_joins_the_front(confirmed):
         == confirmed.test_accuracy
     )
     paths = [confirmed.supernet.space.path(json.loads(row["architecture"])) for row in rows]
-    inherited = [score.accuracy for score in confirmed.scorer().score(paths)]
+    inherited = [score.merit for score in confirmed.scorer().score(paths)]
     assert [row["supernet_accuracy"] for row in rows] == inherited
 
 
@@ -130,11 +133,13 @@ def test_an_interrupted_stage_resumes_on_another_pool_and_tests_once_at_the_end(
 )
 def test_a_weak_or_diverging_training_stops_after_a_third(digits, bar, rate, steps):
     network = build_supernet(chain, {}, digits.shape, 10, 0).extract((0, 2, 2, 2))
-    images = digits.split(TRAIN), digits.split(TRAIN)[:99], digits.split(VALIDATION)
-    settings = TrainingSettings(epochs=3, learning_rate=rate)
-    trial, _ = train_alone(network, images, settings, bar, 0, ScoringSettings(block=64), CPU)
+    trainer = Trainer(
+        network, digits.split(TRAIN), TrainingSettings(epochs=3, learning_rate=rate), 0, CPU
+    )
+    judge = Judge(Classification(), digits.split(TRAIN)[:99], 64, CPU)
+    trial, _ = train_alone(trainer, judge, digits.split(VALIDATION), bar)
     assert trial.weights["network.0.1.num_batches_tracked"] == steps
-    assert trial.stopped == (steps == 19) == (trial.score.accuracy == trial.early)
+    assert trial.stopped == (steps == 19) == (trial.score.merit == trial.early)
 
 
 def test_a_new_budget_trains_nothing_and_leaves_its_origin_alone(
@@ -171,7 +176,7 @@ def test_retraining_is_data_parallel_resumable_and_then_exported(
         return train(self, paths, together)
 
     monkeypatch.setattr(Workers, "train", interrupting)
-    monkeypatch.setattr("raynas.pipeline.stages._CALL_SECONDS", 0.01)
+    monkeypatch.setattr("raynas.pipeline.stages.stage._CALL_SECONDS", 0.01)
     cluster = {"trainers": 2, "threads": 1, "evaluators": 0}
     with pytest.raises(KeyboardInterrupt):
         raynas.retrain(copied, cluster=cluster, training={"epochs": 8}, progress=False)
@@ -242,7 +247,7 @@ def reloaded(file):
 @pytest.mark.parametrize("format", formats.FORMATS)
 def test_supernet_path_export_reload_and_onnx_give_matching_logits(confirmed, copied, format):
     scoring = confirmed.settings.scoring.model_copy(update={"precision": "fp32"})
-    calibration, validation = scoring.images(confirmed.dataset, confirmed.settings.seed)
+    calibration, validation = scoring_sets(confirmed.dataset, 100)
     index = [network.weights for network in confirmed.front].index("inherited")
     architecture = confirmed.front[index].architecture
     scorer = Scorer(confirmed.supernet, calibration, validation, scoring, CPU)
@@ -275,7 +280,7 @@ def test_other_kinds_of_network_become_onnx(space):
 
 def test_an_export_with_other_logits_is_not_written(confirmed, tmp_path, monkeypatch):
     monkeypatch.setitem(formats.FORMATS, "pt2", lambda module, *_: (b"", lambda x: module(x) + 0.1))
-    with pytest.raises(raynas.RaynasError, match="other logits"):
+    with pytest.raises(raynas.RaynasError, match="other outputs"):
         raynas.export(confirmed, out=tmp_path / "a.pt2")
     assert not list(tmp_path.iterdir())
 
@@ -336,19 +341,19 @@ def test_a_browser_shows_the_report(confirmed, copied, tmp_path):
 
 def test_verdicts_say_what_is_noise_and_when_the_supernet_misled(confirmed, monkeypatch):
     def lines(**accuracies):
-        rows = [row for row in confirmed.confirmations.to_pylist() if row["role"] in accuracies]
         changed = [
-            row
-            | {
-                "accuracy": accuracies[row["role"]],
-                "standard_error": 0.01,
-                "stopped": False,
-                "supernet_accuracy": 0.5,
-            }
-            for row in rows
+            replace(
+                row,
+                score=Score(accuracies[row.role], 0.01, 0),
+                stopped=False,
+                supernet_merit=0.5,
+                file="a",
+            )
+            for row in confirmed.finalists
+            if row.role in accuracies
         ]
         with monkeypatch.context() as patch:
-            patch.setattr(confirmed, "confirmations", confirmed.confirmations.from_pylist(changed))
+            patch.setattr(confirmed, "finalists", changed)
             return " ".join(verdicts(confirmed))
 
     text = lines(guided=0.9, largest=0.89, random=0.8, supernet=0.85)

@@ -23,13 +23,14 @@ from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
 from raynas.engine import batches
-from raynas.engine.kernels import kernel_routes, routed
+from raynas.engine.kernels import faster_kernels
 from raynas.engine.trainer import Trainer, TrainingSettings, weights_of
+from raynas.inputs.spaces import build_network, build_supernet
 from raynas.networks.cell_operations import SEARCHED
 from raynas.networks.darts import genotype_network
-from raynas.inputs.spaces import build_network, build_supernet
 from raynas.space.genotypes import Genotype
 from raynas.space.priors import Prior, PriorSettings
+from raynas.supernet.overrides import overridden
 from raynas.zoo.cells import GENOTYPES, genotype
 
 CPU = torch.device("cpu")
@@ -170,8 +171,8 @@ def test_a_mixed_cell_gives_the_published_outputs_and_gradients(space, scale, pa
 def test_the_engine_s_routes_keep_each_operation_s_gradients(name, stride, size):
     operation, results = SEARCHED[name](4, stride), []
     x = torch.randn(3, 4, *size).to(memory_format=torch.channels_last).requires_grad_()
-    for routes in ([], kernel_routes(operation)):
-        with routed(routes):
+    for routes in ([], faster_kernels(operation)):
+        with overridden(routes):
             y = operation(x)
         results.append([y, *torch.autograd.grad(y.sin().sum(), [x, *operation.parameters()])])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
@@ -183,7 +184,9 @@ def test_the_second_order_gradient_is_that_of_the_unrolled_loss(digits):
         if isinstance(module, torch.nn.Sequential) and isinstance(module[0], torch.nn.ReLU):
             module[0] = torch.nn.Softplus()
     settings = TrainingSettings(precision="fp32", learning_rate=1, nesterov=False, clip=None)
-    trainer = DartsTrainer(relaxed, digits.split(TRAIN), settings, DartsSettings(order=2), 0, CPU)
+    trainer = DartsTrainer(
+        relaxed, digits.split(TRAIN), settings, 0, CPU, darts=DartsSettings(order=2)
+    )
     before, twin = trainer.state(), copy.deepcopy(relaxed)
     found = trainer.architecture_gradient()
     for name, array in trainer.state().items():
@@ -213,7 +216,7 @@ def test_the_warm_up_leaves_the_prior_alone_and_the_regulariser_holds_to_it(digi
         relaxed = relax(cells, transitions=True, prior=prior, smoothing=0.01)
         darts = DartsSettings(warmup=0.3, prior_weight=weight, learning_rate=0.1)
         trainer = DartsTrainer(
-            relaxed, digits.split(TRAIN), TrainingSettings(epochs=3), darts, 0, CPU
+            relaxed, digits.split(TRAIN), TrainingSettings(epochs=3), 0, CPU, darts=darts
         )
         trainer.fit_until(int(0.3 * trainer.steps))
         assert relaxed.mixing.distance() < 0.05
@@ -351,7 +354,7 @@ def test_bad_input_is_refused_before_anything_is_written(space, changes, message
 def test_a_second_order_search_learns_on_a_gpu(digits):
     relaxed, device = relax(cells, partial=2, transitions=True), torch.device("cuda")
     darts, settings = DartsSettings(order=2, partial=2), TrainingSettings(epochs=4)
-    trainer = DartsTrainer(relaxed, digits.split(TRAIN), settings, darts, 0, device)
+    trainer = DartsTrainer(relaxed, digits.split(TRAIN), settings, 0, device, darts=darts)
     assert trainer.fit(1) > trainer.fit()
     assert np.ptp(relaxed.mixing.learned().marginals["cell.0->1"]) > 0.01
 
@@ -363,7 +366,7 @@ def test_streamed_images_give_the_same_second_order_search(digits, monkeypatch):
     for dataset in (digits, streamed):
         torch.manual_seed(0)
         darts, settings = DartsSettings(order=2), TrainingSettings(epochs=1)
-        trainer = DartsTrainer(relax(cells), dataset.split(TRAIN), settings, darts, 0, CPU)
+        trainer = DartsTrainer(relax(cells), dataset.split(TRAIN), settings, 0, CPU, darts=darts)
         trainer.fit_until(3)
         states.append(trainer.state())
     np.testing.assert_equal(*states)

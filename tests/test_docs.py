@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from processes import Command
 
-from raynas.request.settings import Settings, parse_settings
-from raynas.request.files import read_settings
 from raynas.inputs.spaces import build_supernet
+from raynas.request.files import read_settings
+from raynas.request.settings import Settings, parse_settings
 from raynas.space.limits import Feasible
 
 ROOT = Path(__file__).parents[1]

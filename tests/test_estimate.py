@@ -1,6 +1,7 @@
 """Time estimates, and schedules that fit a budget."""
 
-from dataclasses import replace
+from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,17 +9,38 @@ from toys import SMALL, chain
 
 import raynas
 from raynas import RaynasError
+from raynas.cluster.actors import Abilities
 from raynas.engine.trainer import TrainingSettings
-from raynas.pipeline import estimate
-from raynas.pipeline.estimate import Pace, fitted
-from raynas.results.record import Record
+from raynas.inputs.loading import Passed, new_inputs
+from raynas.pipeline import rehearsal
+from raynas.pipeline.methods import method_of
+from raynas.pipeline.plan import fit_to_time, make_plan
 from raynas.request.settings import parse_settings
+from raynas.results.record import Record
 
-PACE = Pace(10, 0.1, 0.5, 0.1, 1, images=6400, space_size=10**6)
+
+def pace(**changes):
+    times = {"start": 10, "step": 0.1, "mixed_step": 0.1, "path": 0.5, "alone": (0.1, 1)}
+    return SimpleNamespace(**times | {"trainers": 1, "actors": 1, "is_easy": False} | changes)
 
 
 def settings(**changes):
-    return parse_settings({"data": "digits"}, changes)
+    return parse_settings({"data": "digits", "cluster.device": "cpu"}, changes)
+
+
+@cache
+def inputs():
+    """Of 6,561 paths, and as if of 6,400 training images."""
+    return SimpleNamespace(**vars(new_inputs(settings(), Passed())), examples=6400)
+
+
+def plan(request):
+    return make_plan(
+        request, method_of(request).stages, inputs(), Abilities("fp32", "fp32", 64, 64)
+    )
+
+
+fitted = partial(fit_to_time, planned=plan, pace=pace())
 
 
 @pytest.mark.parametrize(
@@ -35,7 +57,7 @@ def test_an_ambiguous_time_is_refused(text):
 
 
 def test_an_estimate_by_hand():
-    seconds = PACE.seconds(settings(confirm={"stop_early": False}))
+    seconds = plan(settings(confirm={"stop_early": False})).seconds(pace())
     assert seconds["training"] == pytest.approx(60 * 100 * 0.1)
     assert seconds["scoring"] == pytest.approx(800 * 0.5)
     assert seconds["confirming"] == pytest.approx(12 * (10 * 100 * 0.1 + 2))
@@ -44,14 +66,15 @@ def test_an_estimate_by_hand():
 @pytest.mark.parametrize("minutes", [2, 5, 20, 600])
 @pytest.mark.parametrize("method", ["pdnas", "darts"])
 def test_a_fitted_schedule_fills_most_of_its_budget(minutes, method):
-    plan = fitted(settings(time=60 * minutes, method=method), PACE)
-    assert 0.7 < sum(PACE.seconds(plan).values()) / (60 * minutes) <= 1
-    assert minutes < 600 or (plan.confirm.trainings, plan.search.evaluations) == (10, 400)
+    fit = fitted(settings(time=60 * minutes, method=method))
+    assert 0.7 < sum(fit.seconds(pace()).values()) / (60 * minutes) <= 1
+    counts = fit.settings.confirm.trainings, fit.settings.search.evaluations
+    assert minutes < 600 or counts == (10, 400)
 
 
 def test_a_budget_that_nothing_fits_names_the_least():
     with pytest.raises(RaynasError, match=r"time=20 s is too short: .* about \d\d s"):
-        fitted(settings(time="20s"), PACE)
+        fitted(settings(time="20s"))
     with pytest.raises(RaynasError, match="only one of the two"):
         raynas.dry_run(chain, "digits", time="1m", training={"epochs": 3})
 
@@ -59,10 +82,8 @@ def test_a_budget_that_nothing_fits_names_the_least():
 def test_a_run_stores_its_fitted_schedule_and_starts_no_finalist_too_late(
     cluster, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(estimate, "_SECONDS", 0.05)
-    monkeypatch.setattr(
-        "raynas.pipeline.job.rehearse", lambda *_: Pace(0, 20, 1, 0, 0, 1257, 81, 1)
-    )
+    monkeypatch.setattr(rehearsal, "_SECONDS", 0.05)
+    monkeypatch.setattr("raynas.pipeline.job.Pace", lambda *_: pace(step=20, path=1, alone=(0, 0)))
     spend = Record.spend_on
 
     def slowly(self, work):
@@ -77,24 +98,39 @@ def test_a_run_stores_its_fitted_schedule_and_starts_no_finalist_too_late(
 
 
 def test_a_dry_run_foresees_that_an_easy_task_needs_few_finalists(cluster, monkeypatch):
-    monkeypatch.setattr(estimate, "_SECONDS", 0.05)
-    rehearse, paces = estimate.rehearse, []
+    monkeypatch.setattr(rehearsal, "_SECONDS", 0.05)
+    paces = []
 
     def spy(*arguments):
-        paces.append(rehearse(*arguments))
+        paces.append(rehearsal.Pace(*arguments))
         return paces[-1]
 
-    monkeypatch.setattr("raynas.pipeline.job.rehearse", spy)
+    monkeypatch.setattr("raynas.pipeline.job.Pace", spy)
     labels = np.arange(300) % 2
     images = np.random.default_rng(0).random((300, 8, 8)) / 2 + labels[:, None, None] / 2
     seconds = raynas.dry_run(chain, (images, labels), **SMALL | {"confirm": {"trainings": 10}})
-    assert paces[0].easy
+    assert paces[0].is_easy
     assert min(seconds.values()) > 0
 
 
 def test_finalists_side_by_side_take_less_time():
-    plan, wide = settings(method="random"), replace(PACE, actors=5)
-    assert wide.seconds(plan)["confirming"] == pytest.approx(PACE.seconds(plan)["confirming"] / 5)
+    one, five = (plan(settings(method="random")).seconds(pace(actors=n)) for n in (1, 5))
+    assert five["confirming"] == pytest.approx(one["confirming"] / 5)
+
+
+def test_a_plan_leaves_nothing_open_and_gives_itself_again():
+    first = plan(settings(training={"fuse": "auto"}))
+    training, scoring, confirm = (
+        getattr(first.settings, n) for n in ("training", "scoring", "confirm")
+    )
+    assert (training.precision, training.fuse, training.micro_batch) == ("fp32", False, 64)
+    assert (scoring.precision, scoring.block, confirm.epochs, confirm.parallel) == (
+        "fp32",
+        64,
+        10,
+        1,
+    )
+    assert plan(first.settings) == first
 
 
 def test_a_rehearsal_past_the_schedule_s_end_does_not_climb():

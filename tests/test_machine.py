@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raynas import machine
-from raynas.engine.memory import free_bytes
+from raynas.machine import free_bytes
 
 GB = 10**9
 V1_UNLIMITED = 9223372036854771712

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import raynas
 from raynas import api, zoo
 from raynas.cli import app
 from raynas.networks import blocks
-from raynas.pipeline import estimate
+from raynas.pipeline import rehearsal
 from raynas.study.settings import RECIPES
 
 ROOT = Path(__file__).parents[1]
@@ -60,13 +61,19 @@ def workplace(cluster, tmp_path, monkeypatch):
     shutil.copytree("photos", "scans")
     create = api._create
 
-    def tiny(settings):
-        return settings.changed(TINY).changed({"confirm.trainings": 2 * (not settings.is_one_shot)})
+    def tiny(inputs):
+        return replace(
+            inputs, settings=inputs.settings.changed(TINY).changed({"confirm.trainings": 0})
+        )
 
-    monkeypatch.setattr(api, "_create", lambda f, settings, *rest: create(f, tiny(settings), *rest))
-    monkeypatch.setattr("raynas.pipeline.job.fitted", lambda settings, pace: settings)
-    monkeypatch.setattr(estimate, "_SECONDS", 0.02)
-    monkeypatch.setattr(estimate, "_LONGEST_TRIAL", 0)
+    monkeypatch.setattr(
+        api, "_create", lambda f, inputs, *rest, **more: create(f, tiny(inputs), *rest, **more)
+    )
+    monkeypatch.setattr(
+        "raynas.pipeline.job.fit_to_time", lambda settings, planned, _: planned(settings)
+    )
+    monkeypatch.setattr(rehearsal, "_SECONDS", 0.02)
+    monkeypatch.setattr(rehearsal, "_LONGEST_TRIAL", 0)
     monkeypatch.setattr("raynas.engine.latency._SECONDS", 0)
     monkeypatch.setitem(RECIPES["default"], "epochs", 1)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from toys import counted_cost, draw
 
-from raynas.networks.blocks import strides_for
 from raynas.inputs.spaces import build_supernet
+from raynas.networks.blocks import strides_for
 
 SPOS = "0 0 3 1 1 1 0 0 2 0 2 1 1 0 2 0 2 1 3 2"
 LARGE = "0 0 3 1 1 1 0 0 6 4 6 5 5 4 6 4 6 5 7 6"  # the same, excited from the ninth layer on

@@ -160,4 +160,4 @@ def test_a_bad_objective_is_explained_before_training(tmp_path, objective, messa
 
 def test_an_objective_is_stored_by_its_import_path():
     settings = parse_settings({"data": "digits", "objectives": [failing]})
-    assert settings.own_objectives == {"failing": f"{__file__}:failing"}
+    assert settings.user_objectives == {"failing": f"{__file__}:failing"}

@@ -13,20 +13,20 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import nn
-from toys import SMALL, cells, chain, counted_cost, rows_of
+from toys import SMALL, cells, chain, counted_cost, rows_of, scoring_sets
 
 import raynas
 from raynas.cluster.failures import Regroup
 from raynas.cluster.pool import Pool
 from raynas.cluster.workers import Workers
-from raynas.data.splits import TEST
 from raynas.data.augmentation import as_input
+from raynas.data.splits import TEST
 from raynas.engine.scorer import Scorer
 from raynas.pipeline.display import Display
-from raynas.results.record import read_scores
-from raynas.request.settings import parse_settings
+from raynas.pipeline.stages.supernet import stage_bounds
 from raynas.request.files import read_settings
-from raynas.pipeline.stages import stage_bounds
+from raynas.request.settings import parse_settings
+from raynas.results.record import read_scores
 from raynas.store.run import Run
 
 
@@ -48,11 +48,11 @@ def work(monkeypatch):
         work.trained += paths
         return train(self, paths, together)
 
-    def spy_score(self, paths):
+    def spy_score(self, kind, paths):
         if len(work.scored) == work.stop_after:
             raise KeyboardInterrupt
         work.scored += paths
-        return score(self, paths)
+        return score(self, kind, paths)
 
     monkeypatch.setattr(Workers, "train", spy_train)
     monkeypatch.setattr(Pool, "submit", spy_score)
@@ -62,7 +62,6 @@ def work(monkeypatch):
 def test_the_paper_s_imagenet_schedule():
     recipe = read_settings(Path(__file__).parents[1] / "examples/imagenet-shufflenetv2.yaml")
     assert stage_bounds(parse_settings(recipe, {"data": "digits"}), 1024) == [
-        0,
         20,
         40,
         60,
@@ -86,8 +85,10 @@ def test_a_run_records_every_stage_and_its_front(finished):
     stored = pq.read_table(f"{finished.run.folder.location}/front.parquet").to_pylist()
     for row, network in zip(stored, finished.front, strict=True):
         assert json.loads(row.pop("architecture")) == network.architecture
-        assert row.items() <= vars(network).items()
-        assert {"accuracy", "standard_error", "macs", "params"} <= set(row)
+        assert all(getattr(network, name) == value for name, value in row.items())
+        assert {"accuracy", "score", "loss", "weights", "standard_error", "macs", "params"} <= set(
+            row
+        )
 
 
 def test_what_was_tuned_is_stored(finished):
@@ -109,7 +110,7 @@ def test_recorded_scores_can_be_computed_anywhere(finished):
 
 def test_path_module_export_and_reload_give_matching_logits_and_costs(finished):
     scoring = finished.settings.scoring.model_copy(update={"precision": "fp32"})
-    calibration, validation = scoring.images(finished.dataset, finished.settings.seed)
+    calibration, validation = scoring_sets(finished.dataset, 100)
     scorer = Scorer(finished.supernet, calibration, validation, scoring, torch.device("cpu"))
     images = as_input(torch.tensor(validation.pixels))
     for index in (0, len(finished.front) - 1):
@@ -261,13 +262,15 @@ def test_changed_images_are_refused(finished, tmp_path):
         raynas.resume(tmp_path)
 
 
-def test_actors_start_again_with_what_the_tightest_memory_holds(cluster, tmp_path, monkeypatch):
-    tuned, blocks = Workers.tuned, []
+def test_the_plan_keeps_to_the_tightest_memory_and_no_actor_starts_again(
+    cluster, tmp_path, monkeypatch
+):
+    start, starts = Workers.start, []
 
-    def tight(self):
-        blocks.append((report := tuned(self))["scoring.block"])
-        return report | {"training.micro_batch": 16, "scoring.block": 32}
+    def tight(self, waiting):
+        starts.append(self)
+        return start(self, waiting)._replace(micro_batch=16, block=32)
 
-    monkeypatch.setattr(Workers, "tuned", tight)
+    monkeypatch.setattr(Workers, "start", tight)
     settings = search(chain, tmp_path, method="spos", training={"epochs": 1}).settings
-    assert (settings.training.micro_batch, settings.scoring.block, blocks) == (16, 32, [1024, 32])
+    assert (settings.training.micro_batch, settings.scoring.block, len(starts)) == (16, 32, 1)

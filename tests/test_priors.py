@@ -15,8 +15,8 @@ from toys import EDGE_OPTIONS, SHAPE, Tangle, cells, chain, draw, supernet_of
 import raynas
 from raynas import Cell, RaynasError, Supernet
 from raynas.darts.mixing import Mixing
-from raynas.networks.blocks import classifier, conv_norm
 from raynas.inputs.spaces import build_supernet
+from raynas.networks.blocks import classifier, conv_norm
 from raynas.space.limits import Feasible, Limits
 from raynas.space.priors import Prior, PriorSettings, dependency_graph
 from raynas.space.probable import Probable

@@ -14,23 +14,22 @@ import safetensors
 import torch
 from processes import Command
 from torch import nn
-from toys import SMALL, chain, draw, supernet_of
+from toys import SMALL, chain, draw, predict, score_of, scoring_sets, supernet_of
 
 import raynas
 from raynas import Choice, RaynasError
+from raynas.data.augmentation import Augmentation, as_input
+from raynas.data.batches import ImageBatches
 from raynas.data.images import Images
 from raynas.data.splits import TEST, VALIDATION
-from raynas.engine.alone import predict
-from raynas.data.augmentation import Augmentation
-from raynas.engine.batches import Batches
-from raynas.data.augmentation import as_input
-from raynas.engine.metrics import balanced
 from raynas.engine.scorer import Scorer, ScoringSettings
-from raynas.networks.blocks import classifier, conv_norm_relu, without_classifier
 from raynas.inputs.spaces import build_network, build_supernet
+from raynas.networks.blocks import classifier, conv_norm_relu, without_classifier
 from raynas.results.verdicts import verdicts
 from raynas.store.migration import migrated_scale
 from raynas.store.run import Run
+from raynas.tasks.classification import Classification
+from raynas.tasks.identification import Identification
 
 CPU = torch.device("cpu")
 QUICK = SMALL | {"method": "spos", "training": {"epochs": 3}, "search": {"evaluations": 8}}
@@ -143,14 +142,14 @@ def test_skewed_classes_are_trained_and_judged_for_balanced_accuracy(cluster, tm
 
 def test_balanced_accuracy_by_hand():
     logits = torch.tensor([[1.0, 0]] * 4 + [[0, 1.0]] * 2)
-    score = balanced(logits, torch.tensor([0, 0, 0, 1, 1, 0]))
-    assert score.accuracy == pytest.approx((3 / 4 + 1 / 2) / 2)
+    score = score_of(Classification(balanced=True), logits, torch.tensor([0, 0, 0, 1, 1, 0]))
+    assert score.merit == pytest.approx((3 / 4 + 1 / 2) / 2)
     assert score.standard_error == pytest.approx((3 / 16 / 4 + 1 / 4 / 2) ** 0.5 / 2)
 
 
 def test_a_balanced_epoch_has_each_class_equally_often():
     images = Images(np.zeros((60, 1, 1, 1), np.uint8), np.repeat([0, 2, 3], [50, 8, 2]))
-    batches = Batches(images, 20, Augmentation(balance=True), 0, CPU)
+    batches = ImageBatches(images, 20, Augmentation(balance=True), 0, CPU)
     labels = torch.cat([batches.get(step)[1] for step in range(3)])
     assert labels.bincount().tolist() == [20, 0, 20, 20]
 
@@ -175,12 +174,11 @@ def two_heads(channels, classes):
 
 def test_every_head_of_a_choice_is_matched_on_its_embeddings(digits):
     supernet = build_supernet(two_heads, {}, digits.shape, 10, 0)
-    settings = ScoringSettings(metric="arr", precision="fp32")
-    calibration, validation = settings.images(digits, 0)
-    scorer = Scorer(supernet, calibration, validation, settings, CPU)
+    task, (calibration, validation) = Identification(10), scoring_sets(digits)
+    scorer = Scorer(supernet, calibration, validation, ScoringSettings(), CPU, task)
     for path, width in {(0,): 8, (1,): 16}.items():
         assert scorer.outputs(path).shape[1] == width
-        assert predict(supernet.extract(path), validation, 64, CPU, True).shape[1] == width
+        assert predict(supernet.extract(path), validation, 64, task).shape[1] == width
     unclear = nn.Sequential(nn.Linear(8, 10), Choice(a=nn.Identity(), b=nn.Linear(10, 10)))
     with pytest.raises(RaynasError, match="no one embedding"):
         without_classifier(unclear, 10)
@@ -250,7 +248,7 @@ def test_text_in_the_scale_takes_the_type_of_its_parameter(scale, expected):
 
 
 def test_only_the_paths_that_meet_the_limits_are_counted(cluster, capsys, monkeypatch):
-    monkeypatch.setattr("raynas.pipeline.estimate._SECONDS", 0.01)
+    monkeypatch.setattr("raynas.pipeline.rehearsal._SECONDS", 0.01)
     space = supernet_of(chain).space
     within = (space.costs(draw(space, 81))[:, 0] <= 40_000).sum()
     raynas.dry_run(chain, "digits", limits={"macs": 40_000}, **SMALL | {"progress": True})

@@ -5,17 +5,28 @@ from itertools import product
 import pytest
 import torch
 from torch import nn
-from toys import Tangle, Viewing, cells, chain, draw, layer, supernet_of
+from toys import (
+    Tangle,
+    Viewing,
+    calibrate,
+    cells,
+    chain,
+    draw,
+    layer,
+    predict,
+    score_of,
+    supernet_of,
+)
 
 from raynas import Choice, RaynasError
 from raynas.data.splits import TRAIN, VALIDATION
-from raynas.engine.alone import calibrate, predict
 from raynas.engine.calibration import moments
 from raynas.engine.device import as_input, autocast
-from raynas.engine.kernels import kernel_routes, routed
-from raynas.engine.metrics import classification
+from raynas.engine.kernels import faster_kernels
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.supernet.overrides import overridden
+from raynas.tasks.classification import Classification
 
 CPU = torch.device("cpu")
 
@@ -108,9 +119,9 @@ def test_a_path_scores_as_a_stand_alone_copy_calibrated_on_the_same_images(image
     for path in draw(supernet.space, 6):
         module = calibrated_by_hand(supernet.extract(path), calibration)
         torch.testing.assert_close(scorer.outputs(path), module(validation), atol=1e-3, rtol=1e-3)
-        for name, statistic in calibrate(alone := supernet.extract(path), images[0], CPU).items():
+        for name, statistic in calibrate(alone := supernet.extract(path), images[0]).items():
             torch.testing.assert_close(statistic, module.state_dict()[name], atol=1e-4, rtol=1e-3)
-        logits = predict(alone, images[1], 20, CPU)
+        logits = predict(alone, images[1], 20)
         torch.testing.assert_close(logits, module(validation), atol=1e-3, rtol=1e-3)
 
 
@@ -169,7 +180,7 @@ def test_fast_kernels_give_the_same_values_and_gradients(size, stride):
     for module in layers:
         x = torch.randn(2, 4, *size, requires_grad=True)
         inputs, expected = [x, *module.parameters()], module(x)
-        with routed(kernel_routes(module)):
+        with overridden(faster_kernels(module)):
             actual = module(x)
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close(
@@ -183,7 +194,7 @@ def test_depthwise_gradients_are_those_of_the_plain_convolution(size, precision)
     for kernel, stride, bias in product((3, 5, 7), (1, 2), (False, True)):
         conv = nn.Conv2d(20, 20, kernel, stride, kernel // 2, groups=20, bias=bias)
         x = torch.randn(3, 20, *size).to(memory_format=torch.channels_last).requires_grad_()
-        with routed(kernel_routes(conv)), autocast(CPU, precision):
+        with overridden(faster_kernels(conv)), autocast(CPU, precision):
             actual = conv(x)
         inputs, weights = [x, *conv.parameters()], torch.randn(actual.shape)
         found = ((y, *torch.autograd.grad((y * weights).sum(), inputs)) for y in (actual, conv(x)))
@@ -193,10 +204,14 @@ def test_depthwise_gradients_are_those_of_the_plain_convolution(size, precision)
 
 def test_the_metric_by_hand():
     logits = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]])
-    score = classification(logits, torch.tensor([0, 0, 1, 0]))
+    score = score_of(Classification(), logits, torch.tensor([0, 0, 1, 0]))
     loss = (3 * math.log(1 + 1 / math.e) + math.log(1 + math.e)) / 4
     assert score[:3] == pytest.approx((0.75, math.sqrt(0.75 * 0.25 / 4), loss))
-    assert classification(logits * math.nan, torch.tensor([0, 0, 0, 0]))[:3] == (0, 0, math.inf)
+    assert score_of(Classification(), logits * math.nan, torch.tensor([0] * 4))[:3] == (
+        -math.inf,
+        0,
+        math.inf,
+    )
 
 
 @pytest.mark.gpu

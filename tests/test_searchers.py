@@ -1,26 +1,31 @@
 """What every searcher must do, then what is particular to each."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from toys import Tangle, additive_space, supernet_of
 
 from raynas.searchers.guided import GuidedSearch
 from raynas.searchers.nsga2 import NSGA2Search
+from raynas.searchers.protocol import SearchProblem
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.front import non_dominated
 from raynas.space.limits import Feasible, Limits
 from raynas.space.shrunk import Shrunk
 
-nsga2 = partial(NSGA2Search, objectives=2, population=10)
+
+def nsga2(*problem):
+    return NSGA2Search(SearchProblem(*problem, objectives=2, population=10))
+
+
+def at_random(*problem):
+    return RandomSearch(SearchProblem(*problem))
 
 
 def guided(feasible, rng):
     return GuidedSearch(feasible, 2, int(rng.integers(100)))
 
 
-each_searcher = pytest.mark.parametrize("make", [RandomSearch, nsga2, guided])
+each_searcher = pytest.mark.parametrize("make", [at_random, nsga2, guided])
 
 
 def ladder(choices, options):
@@ -62,7 +67,7 @@ def test_a_limit_that_one_path_in_a_billion_meets_is_searched_to_its_end(make):
     assert len(set(run(make, Feasible(ladder(12, 10), Limits(macs=14)), 200))) == 91
 
 
-@pytest.mark.parametrize("make", [RandomSearch, nsga2])
+@pytest.mark.parametrize("make", [at_random, nsga2])
 def test_eq12_the_search_stays_in_the_shrunk_space_but_for_epsilon(make):
     def scores(paths):  # rejects what the objectives favour
         return 1.5 - np.array(paths)[:, -1]
@@ -84,5 +89,5 @@ def test_eq2_an_exhaustive_search_finds_the_front_by_hand(make):
 
 def test_nsga2_dominates_random_search():
     space = ladder(12, 4)
-    paths = [path for make in (RandomSearch, nsga2) for path in run(make, Feasible(space), 300)]
+    paths = [path for make in (at_random, nsga2) for path in run(make, Feasible(space), 300)]
     assert (non_dominated(objectives_of(space, paths)) >= 300).mean() > 0.8

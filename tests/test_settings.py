@@ -1,9 +1,9 @@
 import pytest
 
 from raynas import RaynasError
-from raynas.request.settings import parse_settings
-from raynas.request.files import read_settings
 from raynas.inputs.spaces import build_supernet
+from raynas.request.files import read_settings
+from raynas.request.settings import parse_settings
 
 CLEAN = """data: digits
 limits:

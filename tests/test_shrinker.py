@@ -7,8 +7,9 @@ import pytest
 from toys import additive_space, cells, supernet_of
 
 from raynas.discriminator.shrinker import Shrinker, why_not_shrunk
-from raynas.scores import Score
 from raynas.request.settings import parse_settings
+from raynas.scores import Score
+from raynas.searchers.protocol import SearchProblem
 from raynas.searchers.random_search import RandomSearch
 from raynas.space.limits import Feasible, Limits
 from raynas.space.sampling import training_paths
@@ -24,10 +25,13 @@ def shrunk_by(accuracy, noise=0.002, stages=4, **settings):
     """The stages' reports, and which paths are left."""
     parsed = parse_settings({"data": "digits", "objectives": []}, settings)
     shrinker, rng = Shrinker(SPACE, parsed.rule), np.random.default_rng(0)
-    by_path, reports = dict(zip(map(tuple, PATHS.tolist()), accuracy, strict=True)), []
+    reports = []
     for step in range(stages):
-        scores = {}
-        for path in RandomSearch(Feasible(SPACE), rng, Shrunk(shrinker.scores, 0.1)).ask(100):
+        now = accuracy(step) if callable(accuracy) else accuracy
+        scores, by_path = {}, dict(zip(map(tuple, PATHS.tolist()), now, strict=True))
+        for path in RandomSearch(
+            SearchProblem(Feasible(SPACE), rng, Shrunk(shrinker.scores, 0.1))
+        ).ask(100):
             eighths = by_path[path] + noise * 8**0.5 * rng.normal(size=8)
             trail = tuple(eighths.cumsum() / np.arange(1, 9))
             scores[path] = Score(trail[-1], noise, 0, trail)
@@ -53,9 +57,17 @@ def test_noise_shrinks_nothing():
     assert kept.all() and set(reasons) == {"they differ mostly by noise"}
 
 
-def test_nothing_shrinks_while_small_paths_lead():
-    _, reasons, kept = shrunk_by(0.5 - 0.002 * MACS + 0.02 * WORTH, stages=2)
-    assert kept.all() and set(reasons) == {"small paths still lead"}
+def test_nothing_shrinks_while_large_paths_catch_up():
+    _, reasons, kept = shrunk_by(lambda step: 0.5 - 0.004 / 3**step * MACS + 0.02 * WORTH, stages=2)
+    assert kept.all() and set(reasons) == {"large paths may yet catch up with small ones"}
+
+
+@pytest.mark.parametrize("objectives", [[], ["macs"]])
+def test_where_small_paths_truly_win_the_space_shrinks_and_keeps_them(objectives):
+    truth = 0.5 - 0.002 * MACS + 0.02 * WORTH
+    _, reasons, kept = shrunk_by(truth, objectives=objectives)
+    assert reasons[0] and not any(reasons[1:])
+    assert kept.mean() < 0.15 and kept[np.argsort(-truth)[:65]].mean() > 0.9
 
 
 def test_size_counts_where_the_supernet_underrates_it_unless_it_is_traded():

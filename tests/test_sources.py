@@ -17,12 +17,12 @@ from torch.utils.data import IterableDataset, TensorDataset
 from torchvision import datasets, transforms
 
 from raynas import RaynasError
+from raynas.data.augmentation import Augmentation
+from raynas.data.batches import ImageBatches
 from raynas.data.dataset import load_dataset, reopen_dataset
 from raynas.data.decoding import Crop, decode
 from raynas.data.sources import PASSED, DataSettings
 from raynas.data.splits import DUPLICATE, TEST, TRAIN, VALIDATION
-from raynas.data.augmentation import Augmentation
-from raynas.engine.batches import Batches
 
 LABELS = np.arange(60) // 30
 CPU = torch.device("cpu")
@@ -127,9 +127,11 @@ def test_streamed_batches_are_those_from_memory_on_any_rank_and_from_any_step(
     np.testing.assert_equal(np.asarray(streamed.split(VALIDATION).pixels), held.split(1).pixels)
     augmentation = Augmentation(flip=True, jitter=0.4, cutout=0.5)
     images = held.split(TRAIN), pickle.loads(pickle.dumps(streamed.split(TRAIN)))
-    whole, parts = (Batches(part, 8, augmentation, 0, CPU, loaders=2) for part in images)
+    whole, parts = (ImageBatches(part, 8, augmentation, 0, CPU, loaders=2) for part in images)
     for step, rank in [(2, 0), (3, 0), (4, 0), (5, 0), (1, 1)]:
-        for share, everything in zip(parts.get(step, rank, 2), whole.get(step), strict=True):
+        for share, everything in zip(
+            parts.get(step, rank, 2)[:2], whole.get(step)[:2], strict=True
+        ):
             torch.testing.assert_close(share, everything[rank::2])
 
 
@@ -150,12 +152,12 @@ def test_images_that_do_not_fit_are_streamed_and_checked_first(tmp_path, monkeyp
 
 def test_a_trainer_that_cannot_read_the_images_names_its_host(tmp_path):
     images = load(write(tmp_path / "here", two_classes()), stream=True).split(TRAIN)
-    batches = Batches(images, 8, Augmentation(), 0, CPU)
+    batches = ImageBatches(images, 8, Augmentation(), 0, CPU)
     (tmp_path / "here").rename(tmp_path / "gone")
     with pytest.raises(RaynasError, match=r"^on .*: cannot read the image .*No such file"):
         batches.get(0)
     with pytest.raises(RaynasError, match=r"cannot stream the images: .* at the same path"):
-        Batches(images, 8, Augmentation(), 0, CPU)
+        ImageBatches(images, 8, Augmentation(), 0, CPU)
 
 
 def test_crops_come_from_the_original_and_follow_the_seed():
@@ -167,7 +169,7 @@ def test_crops_come_from_the_original_and_follow_the_seed():
         (np.stack([ramp + i for i in range(40)]), np.arange(40) % 2), size=4, stream=True
     )
     first, again, plain = (
-        Batches(images.split(TRAIN), 8, Augmentation(shift=0, crop=crop), 0, CPU).get(3)[0]
+        ImageBatches(images.split(TRAIN), 8, Augmentation(shift=0, crop=crop), 0, CPU).get(3)[0]
         for crop in (0.1, 0.1, 1)
     )
     assert torch.equal(first, again)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import raynas
-from raynas.data.splits import TEST
 from raynas.data.augmentation import as_input
+from raynas.data.splits import TEST
 from raynas.store.migration import FORMAT
 from raynas.store.run import Run
 
@@ -30,7 +30,7 @@ def test_it_opens_with_its_front_and_its_networks(name):
 @each_format
 def test_it_resumes(cluster, name, tmp_path):
     shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
-    Run.open(tmp_path).commit(statistics=None, test_accuracy=None)
+    Run.open(tmp_path).commit(statistics=None, test_score=None)
     resumed, stored = raynas.resume(tmp_path, progress=False), raynas.load(STORED / name)
     assert resumed.best.accuracy >= stored.best.accuracy > 0.4
 

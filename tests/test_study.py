@@ -19,8 +19,8 @@ import raynas
 from raynas import RaynasError, zoo
 from raynas.biometrics.measures import cosine, measure
 from raynas.cli import app
-from raynas.data.splits import TEST
 from raynas.data.augmentation import as_input
+from raynas.data.splits import TEST
 from raynas.evaluation import resume_study
 from raynas.networks.blocks import conv_norm_relu
 from raynas.study.ledger import Ledger
@@ -68,7 +68,11 @@ def test_a_search_by_eer_exports_embeddings_and_tests_across_sessions(searched):
         embeddings = [network(as_input(torch.tensor(x.pixels))) for x in (probes, templates)]
     assert embeddings[0].shape == (30, 128)
     found = measure(cosine(*embeddings), probes.labels, templates.labels)
-    assert searched.test_accuracy == pytest.approx(1 - found.eer.value, abs=0.005)
+    assert searched.test_score == pytest.approx(found.eer.value, abs=0.005)
+    assert (
+        not hasattr(searched.best, "accuracy")
+        and "accuracy" not in searched.evaluations.schema.names
+    )
     assert searched.settings.scoring.metric == "eer"
 
 
@@ -78,7 +82,7 @@ def test_the_later_session_does_not_steer_a_search(searched, palms, tmp_path):
         Image.fromarray(palm(100 + index)).save(file)
     again = search(other, tmp_path / "run", objectives=["eer", "macs"])
     assert again.front == searched.front
-    assert again.test_accuracy != searched.test_accuracy
+    assert again.test_score != searched.test_score
 
 
 def test_a_study_compares_every_kind_of_model_and_resumes(searched, palms, tmp_path, monkeypatch):

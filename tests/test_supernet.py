@@ -5,8 +5,8 @@ from torch import nn
 from toys import EDGE_OPTIONS, SHAPE, Tangle, cells, chain, counted_cost, draw, layer, supernet_of
 
 from raynas import Cell, Choice, RaynasError, Supernet
-from raynas.networks import SPACES
 from raynas.inputs.spaces import build_supernet
+from raynas.networks import SPACES
 
 
 def test_macs_equal_a_hand_count():
@@ -62,11 +62,13 @@ def test_built_in_spaces_have_the_published_costs(name, classes, side, path, par
 @pytest.mark.parametrize("name", SPACES)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 13), (3, 28, 28)])
 def test_built_in_spaces_scale_to_any_image(name, shape):
-    scale = {"width": 4, "depth": 1} if "nasbench" in name else {"multiplier": 0.1}
+    scale = (
+        {"width": 4, "depth": 1} if "nasbench" in name or name == "unet" else {"multiplier": 0.1}
+    )
     supernet = build_supernet(
         name, {"width": 2, "depth": 3} if name == "darts" else scale, shape, 3, 0
     )
-    assert supernet(torch.rand(2, *shape)).shape == (2, 3)
+    assert supernet(torch.rand(2, *shape)).shape == (2, 3, *(shape[1:] if name == "unet" else ()))
 
 
 def test_choices_are_named_by_key_or_place():

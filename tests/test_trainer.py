@@ -5,11 +5,10 @@ from torch import nn
 from toys import Tangle, Viewing, cells, chain, draw, supernet_of
 
 from raynas import Choice, RaynasError, Supernet
+from raynas.data.augmentation import Augmentation, as_input
+from raynas.data.batches import ImageBatches
 from raynas.data.images import Images
 from raynas.data.splits import TEST, TRAIN
-from raynas.data.augmentation import Augmentation
-from raynas.engine.batches import Batches
-from raynas.data.augmentation import as_input
 from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 
@@ -84,7 +83,9 @@ def test_divergence_is_an_error(digits):
 
 def test_an_epoch_shows_each_image_once_and_ranks_split_the_batch():
     pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
-    batches = Batches(Images(pixels, np.arange(12)), 4, Augmentation(shift=0.25, flip=True), 0, CPU)
+    batches = ImageBatches(
+        Images(pixels, np.arange(12)), 4, Augmentation(shift=0.25, flip=True), 0, CPU
+    )
     epochs = [torch.cat([batches.get(3 * e + i)[1] for i in range(3)]).tolist() for e in (0, 1)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12))
     assert epochs[0] != epochs[1]
@@ -94,7 +95,7 @@ def test_an_epoch_shows_each_image_once_and_ranks_split_the_batch():
 @pytest.mark.parametrize("flip", [False, True])
 def test_augmentation_shifts_and_flips_only_when_asked(flip):
     row = np.tile(np.arange(4, dtype=np.uint8), (64, 1, 1))[..., None]
-    images, _ = Batches(
+    images, *_ = ImageBatches(
         Images(row, np.zeros(64, int)), 64, Augmentation(shift=0.25, flip=flip), 0, CPU
     ).get(0)
     shifted = {(0, 0, 1, 2), (0, 1, 2, 3), (1, 2, 3, 3)}

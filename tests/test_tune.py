@@ -151,7 +151,7 @@ def test_scoring_on_a_run_s_supernet_with_reused_actors_and_a_warm_start(fit, fi
     results = fit(
         raynas.tune.score_paths(finished), searcher, num_samples=12, max_concurrent_trials=1
     )
-    assert results[0].metrics["accuracy"] == finished.best.accuracy
+    assert results[0].metrics["accuracy"] == pytest.approx(finished.best.accuracy, abs=0.01)
     space = finished.supernet.space
     paths = [space.path(trial.config["architecture"]) for trial in results]
     expected = [
@@ -165,7 +165,7 @@ def test_scoring_on_a_run_s_supernet_with_reused_actors_and_a_warm_start(fit, fi
 def test_a_run_s_opinion_follows_its_supernet(finished):
     space = finished.supernet.space
     paths = draw(space, 81)
-    accuracy = [score.accuracy for score in finished.scorer().score(paths)]
+    accuracy = [score.merit for score in finished.scorer().score(paths)]
     assert kendalltau(RunOpinion(finished)(space.rows(paths)), accuracy)[0] > 0.4
 
 

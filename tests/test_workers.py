@@ -7,18 +7,20 @@ import pytest
 import ray
 import torch
 from torch import nn
-from toys import chain, drain, draw, supernet_of
+from toys import chain, drain, draw, scoring_sets, supernet_of
 
 from raynas import Choice, RaynasError
-from raynas.cluster.actors import ScoringJob
+from raynas.cluster.actors import Cargo, Trainee
 from raynas.cluster.failures import fetch
 from raynas.cluster.layout import ClusterSettings, resolve
-from raynas.cluster.shipping import serialise
-from raynas.cluster.workers import Blueprint, Workers
+from raynas.cluster.shipping import ship
+from raynas.cluster.workers import Workers
 from raynas.data.splits import TRAIN
 from raynas.engine.device import to_arrays
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.engine.work import Problem, ScorePaths
+from raynas.tasks.classification import Classification
 
 CPU = torch.device("cpu")
 TRAINING = TrainingSettings(batch=33, precision="fp32")  # ranks get unequal shares
@@ -26,14 +28,17 @@ TRAINING = TrainingSettings(batch=33, precision="fp32")  # ranks get unequal sha
 
 @contextmanager
 def workers_of(supernet, digits, **cluster):
-    scoring = ScoringSettings(calibration_images=50)
-    code, images = (serialise(supernet), serialise({})), ray.put(digits.split(TRAIN))
-    job = ScoringJob(*code, *scoring.images(digits, 0), scoring, "cpu", 1)
+    scoring, sets = ScoringSettings(block=64), scoring_sets(digits, 50)
+    problem, splits = (
+        Problem(supernet, Classification(), {}, *sets),
+        {TRAIN: ship(digits.split(TRAIN))},
+    )
     cluster = resolve(ClusterSettings(threads=1, **cluster), TRAINING.batch, can_grow=False)
-    workers = Workers(Blueprint(cluster, ray.put(job), images, images, TRAINING, 0))
+    workers = Workers(Cargo(ship(problem), ship(Trainee(supernet)), splits), cluster)
     try:
-        workers.start(0, to_arrays(supernet.state_dict()), print)
-        yield workers, Scorer(supernet, job.calibration, job.validation, scoring, CPU)
+        workers.start(print)
+        workers.configure(TRAINING, scoring, 0, 0, to_arrays(supernet.state_dict()))
+        yield workers, Scorer(supernet, *sets, scoring, CPU)
     finally:
         workers.stop()
 
@@ -67,9 +72,12 @@ def test_evaluators_give_the_scores_of_one_process(cluster, digits):
         workers,
         scorer,
     ):
+        workers.pool.submit(work := ScorePaths(workers.weights), [])
         while workers.pool.ready < 3:
-            workers.pool.collect()
-        assert drain(workers.pool, paths) == list(zip(paths, scorer.score(paths), strict=True))
+            workers.pool.collect(work)
+        assert drain(workers.pool, work, paths) == list(
+            zip(paths, scorer.score(paths), strict=True)
+        )
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,18 @@ from itertools import combinations
 
 import networkx as nx
 import numpy as np
+import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynas import Cell, Choice, Supernet, Zero
+from raynas.engine.device import to_tensors
+from raynas.engine.standalone import Judge
 from raynas.networks.blocks import MBConv, classifier, conv_norm, conv_norm_relu, relu_conv_norm
+from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.space import Decision, Space
+from raynas.tasks.classification import Classification
 
 SHAPE = (1, 8, 8)
 SMALL = {
@@ -117,10 +122,24 @@ def rows_of(result):
     return sorted(map(str, result.evaluations.to_pylist()))
 
 
-def drain(pool, paths):
-    """Every (path, score) that a pool gives for these paths, sorted."""
-    pool.submit(paths)
-    scores = []
-    while len(scores) < len(paths):
-        scores += pool.collect().items()
-    return sorted(scores)
+def drain(pool, work, paths):
+    """Every (path, result) that a pool gives for these paths, sorted."""
+    return sorted(pair for results in pool.map(work, paths) for pair in results.items())
+
+
+def calibrate(network, images):
+    return to_tensors(Judge(Classification(), images, 1, torch.device("cpu")).calibrate(network))
+
+
+def predict(network, images, block, task=None):
+    judge = Judge(task or Classification(), images, block, torch.device("cpu"))
+    return torch.cat([output for output, _ in judge.predictor(network)(images)])
+
+
+def scoring_sets(dataset, calibration=500, validation=1000, seed=0, task=None):
+    rng = stream(seed, "scoring images")
+    return (task or Classification()).scoring_sets(dataset, calibration, validation, rng)
+
+
+def score_of(task, output, target):
+    return task.judge(iter([(output, target)]), len(target))[0]

@@ -200,6 +200,8 @@ def _digest(batches: Any) -> str:
     """Values are rounded, since another processor may round a transform's results differently."""
     digest = hashlib.sha256()
     for x in tensors_in(batches):
-        size = x.abs().double().mean().item()
+        # Weighted by place, so that the same values in another order give another digest.
+        values = x.abs().double().flatten()
+        size = (values * torch.linspace(1, 2, len(values))).mean().item()
         digest.update(f"{list(x.shape)} {x.dtype} {size:.3g}".encode())
     return digest.hexdigest()
