@@ -20,8 +20,8 @@ from workloads import print_table
 
 from raynas.discriminator.shrinker import Shrinker
 from raynas.engine.device import dedicate_process
-from raynas.scores import Score
 from raynas.request.settings import parse_settings
+from raynas.scores import Score
 from raynas.searchers.finals import Finals
 from raynas.searchers.judging import trust_in_supernet, winner_of
 from raynas.searchers.opinion import Opinion

@@ -19,14 +19,14 @@ import numpy as np
 import psutil
 import ray
 from chaos import processes_of, signal_all
+from raynas.pipeline.scoring import Scoring
 
 import raynas
 from raynas.cluster.local import local_cluster
 from raynas.cluster.pool import Pool
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
-from raynas.results.record import Record
-from raynas.pipeline.scoring import Scoring
 from raynas.request.settings import parse_settings
+from raynas.results.record import Record
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import Decision, Space

@@ -20,15 +20,15 @@ import pyarrow.parquet as pq
 import torch
 import workloads
 from PIL import Image
+from raynas.engine.batches import Batches
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 from workloads import in_new_process
 
+from raynas.data.augmentation import Augmentation
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
-from raynas.data.augmentation import Augmentation
-from raynas.engine.batches import Batches
 
 BATCH, SHARD, FLAT = 128, 25_000, 1.1
 

@@ -11,9 +11,9 @@ from tables import table_paths
 import raynas
 from raynas.discriminator.shrinker import Shrinker
 from raynas.engine.latency import LatencyTable
-from raynas.scores import Score
-from raynas.results.record import read_scores
 from raynas.inputs.spaces import build_supernet
+from raynas.results.record import read_scores
+from raynas.scores import Score
 from raynas.space.limits import Feasible
 from raynas.space.space import Space
 

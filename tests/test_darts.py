@@ -19,10 +19,10 @@ from raynas.cluster.workers import Workers
 from raynas.darts.mixing import Mixing
 from raynas.darts.relaxation import MixedCell, Relaxation
 from raynas.darts.trainer import DartsSettings, DartsTrainer
+from raynas.data import ordering
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
-from raynas.engine import batches
 from raynas.engine.kernels import faster_kernels
 from raynas.engine.trainer import Trainer, TrainingSettings, weights_of
 from raynas.inputs.spaces import build_network, build_supernet
@@ -361,8 +361,8 @@ def test_a_second_order_search_learns_on_a_gpu(digits):
 
 def test_streamed_images_give_the_same_second_order_search(digits, monkeypatch):
     streamed, states = load_dataset(DataSettings(source="digits", stream=True), 0), []
-    loaders = mock.Mock(wraps=batches.DataLoader)
-    monkeypatch.setattr(batches, "DataLoader", loaders)
+    loaders = mock.Mock(wraps=ordering.DataLoader)
+    monkeypatch.setattr(ordering, "DataLoader", loaders)
     for dataset in (digits, streamed):
         torch.manual_seed(0)
         darts, settings = DartsSettings(order=2), TrainingSettings(epochs=1)

@@ -12,7 +12,7 @@ from test_targets import passed
 
 from raynas import RaynasError
 from raynas.data.decoding import Crop
-from raynas.data.images import IGNORED
+from raynas.data.masks import IGNORED
 from raynas.data.splits import TEST
 
 ROWS = range(12)

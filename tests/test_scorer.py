@@ -19,9 +19,10 @@ from toys import (
 )
 
 from raynas import Choice, RaynasError
+from raynas.data.augmentation import as_input
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.calibration import moments
-from raynas.engine.device import as_input, autocast
+from raynas.engine.device import autocast
 from raynas.engine.kernels import faster_kernels
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
