@@ -6,15 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import RaynasError
-from raynas.inputs.loading import (
-    Inputs,
-    Passed,
-    new_inputs,
-    separate_data,
-    stored_inputs,
-    stored_latency,
-)
+from raynas.inputs.loading import Inputs, Passed, new_inputs, separate_data
 from raynas.inputs.spaces import SpaceLike, space_name
+from raynas.inputs.stored import stored_inputs, stored_latency
 from raynas.pipeline import derived
 from raynas.pipeline.display import Display
 from raynas.request.settings import Settings, merged, parse_settings

@@ -10,8 +10,8 @@ from raynas.data.sources import preprocessing
 from raynas.engine.checks import outputs_of
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
-from raynas.inputs.loading import rebuild_supernet
 from raynas.inputs.spaces import SpaceLike
+from raynas.inputs.stored import rebuild_supernet
 from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
 from raynas.results.result import Network, Result

@@ -3,19 +3,16 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from pydantic import ValidationError
 
 from raynas.data.batch_forms import input_and_target
-from raynas.data.dataset import Dataset, load_dataset, reopen_dataset
+from raynas.data.dataset import Dataset, load_dataset
 from raynas.data.loaders import Loaders, are_loaders
 from raynas.data.protocols import Data
 from raynas.data.sources import PASSED
-from raynas.data.splits import SPLIT_NAMES, TRAIN, VALIDATION
-from raynas.engine.checks import space_gives
+from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.latency import LatencyTable
 from raynas.engine.objectives import Objective, arguments_of
 from raynas.engine.scorer import Scorer, ScoringSettings
@@ -31,7 +28,6 @@ from raynas.space.priors import Prior
 from raynas.space.probable import PRIOR_SMOOTHING, Probable
 from raynas.space.space import as_paths
 from raynas.store.rows import COLUMNS
-from raynas.store.run import Manifest, Run
 from raynas.supernet.inputs import Example
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
@@ -59,9 +55,18 @@ class Passed:
         return space
 
 
+class Built(NamedTuple):
+    """A supernet, with the input and the classes that it was built for."""
+
+    supernet: Supernet
+    shape: Shape
+    classes: list[str]
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """
+    """Everything that a run works on.
+
     Attributes:
         settings: The request, with all that the data and the task decide.
         shape, classes: What the space was built for.
@@ -104,22 +109,9 @@ def new_inputs(settings: Settings, passed: Passed) -> Inputs:
     _objectives(settings, passed)
     table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
     prior = Prior.read(settings.prior) if settings.prior else None
-    data = _loaders(settings, passed) or load_dataset(settings.reading, settings.seed, passed.data)
+    loaders = passed_loaders(settings, passed)
+    data = loaders or load_dataset(settings.reading, settings.seed, passed.data)
     return assemble_inputs(settings, passed, data, table, prior)
-
-
-def stored_inputs(
-    run: Run, settings: Settings, passed: Passed, table: LatencyTable | None
-) -> Inputs:
-    """Return the inputs of a run that exists, after checking that they have not changed."""
-    supernet = unchanged_supernet(run, settings, passed)
-    data, prior = reload_data(run, settings, passed), stored_prior(run, run.manifest.prior)
-    inputs = assemble_inputs(
-        settings, passed, data, table, prior if settings.prior else None, (supernet, run.manifest)
-    )
-    if inputs.problem.task.metric != run.manifest.metric:
-        raise RaynasError(f"{run.folder.location} was judged by {run.manifest.metric.title}")
-    return inputs
 
 
 def assemble_inputs(
@@ -128,18 +120,12 @@ def assemble_inputs(
     data: Data,
     table: LatencyTable | None = None,
     prior: Prior | None = None,
-    rebuilt: tuple[Supernet, Manifest] | None = None,
+    built: Built | None = None,
 ) -> Inputs:
     own_task = user_task(settings, passed.task)
     task = own_task or built_in_task(settings, data)
     settings = _for_the_data(settings, task, data, is_built_in=not own_task)
-    if rebuilt:
-        supernet, shape, classes = rebuilt[0], shape_of(rebuilt[1]), rebuilt[1].classes
-    else:
-        shape = data.shape if isinstance(data, Dataset) else _example(task, data)
-        arguments = passed.space_of(settings), settings.scale, shape, lambda: len(data.classes)
-        supernet = build_supernet(*arguments, settings.seed, task.outputs)
-        classes = data.classes if not own_task or "classes" in vars(data) else []
+    supernet, shape, classes = built or _build(settings, passed, data, task, not own_task)
     if not own_task:
         check_outputs(supernet, data, settings)
     settings.training.check_groups(name for name, _ in supernet.named_parameters())
@@ -164,6 +150,21 @@ def assemble_inputs(
     return Inputs(settings, passed, data, problem, shape, classes, feasible, table, prior)
 
 
+def _build(settings: Settings, passed: Passed, data: Data, task: Task, is_built_in: bool) -> Built:
+    """Finding a loader's classes takes a pass over it, so that waits until they are needed."""
+    classes = data.classes if is_built_in or isinstance(data, Dataset) else []
+
+    def count_classes() -> int:
+        classes[:] = data.classes
+        return len(classes)
+
+    shape = data.shape if isinstance(data, Dataset) else _example(task, data)
+    supernet = build_supernet(
+        passed.space_of(settings), settings.scale, shape, count_classes, settings.seed, task.outputs
+    )
+    return Built(supernet, shape, classes)
+
+
 def _for_the_data(settings: Settings, task: Task, data: Data, is_built_in: bool) -> Settings:
     """Return the settings with the task's recipe, and with what loading the data decided."""
     recipe = dict(task.recipe)
@@ -183,7 +184,7 @@ def _for_the_data(settings: Settings, task: Task, data: Data, is_built_in: bool)
     return settings.changed({"scoring.metric": task.metric.name}) if is_classifier else settings
 
 
-def _loaders(settings: Settings, passed: Passed) -> Loaders | None:
+def passed_loaders(settings: Settings, passed: Passed) -> Loaders | None:
     if not are_loaders(passed.data):
         return None
     task = user_task(settings, passed.task)
@@ -219,73 +220,3 @@ def price(
     if table:
         supernet.space = table.priced(supernet)
     return table
-
-
-def stored_prior(run: Run, name: str | None) -> Prior | None:
-    return Prior.from_bytes(run.folder.read(name), run.folder.location_of(name)) if name else None
-
-
-def stored_latency(run: Run) -> LatencyTable | None:
-    if (name := run.manifest.latency) is None:
-        return None
-    try:
-        return LatencyTable.model_validate_json(run.folder.read(name))
-    except ValidationError:
-        raise RaynasError(f"{name} in {run.folder.location} is damaged") from None
-
-
-def shape_of(manifest: Manifest) -> Shape:
-    return manifest.shape or Example(manifest.example or {})
-
-
-def rebuild_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
-    """Return the run's supernet, with its initial weights."""
-    manifest, space = run.manifest, passed.space_of(settings)
-    shape, classes = shape_of(manifest), len(manifest.classes)
-    supernet = build_supernet(
-        space, settings.scale, shape, classes, settings.seed, manifest.outputs
-    )
-    if supernet.fingerprint() != manifest.space_fingerprint:
-        raise RaynasError(
-            f"the space is not the one that {run.folder.location} was started with: its choices, "
-            "weights or costs differ"
-        )
-    return supernet
-
-
-def unchanged_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
-    """Return the run's supernet, after checking that its paths still compute what they did."""
-    supernet, name = rebuild_supernet(run, settings, passed), run.manifest.space_outputs
-    if name and not space_gives(supernet, run.arrays(name)):
-        raise changed_space(run)
-    return supernet
-
-
-def changed_space(run: Run) -> RaynasError:
-    return RaynasError(
-        f"the space's code has changed since {run.folder.location} was started: with the same "
-        "weights it gives other outputs; restore it, or search again"
-    )
-
-
-def reopen_images(run: Run, settings: Settings, passed: Passed) -> Dataset:
-    """Return the run's images in its stored splits, whatever a later NumPy draws from the seed."""
-    if not run.manifest.shape:
-        raise RaynasError(
-            'the run had loaders of your own; pass them again, as data={"train": ...}'
-        )
-    splits = np.array(
-        list(map(SPLIT_NAMES.index, run.table(run.manifest.splits)["split"].to_pylist()))
-    )
-    return reopen_dataset(settings.reading, run.manifest.shape[0], splits, passed.data)
-
-
-def reload_data(run: Run, settings: Settings, passed: Passed) -> Data:
-    data = _loaders(settings, passed) or reopen_images(run, settings, passed)
-    is_whole = not isinstance(data, Dataset) or len(data.splits) == len(data.images)
-    if not is_whole or data.fingerprint() != run.manifest.data_fingerprint:
-        raise RaynasError(
-            f"the examples in {settings.data.source} are not those that {run.folder.location} was "
-            "started with"
-        )
-    return data

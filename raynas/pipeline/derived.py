@@ -11,7 +11,7 @@ from raynas.data.sources import DataSettings
 from raynas.engine.latency import LatencyTable
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError
-from raynas.inputs import loading
+from raynas.inputs import loading, stored
 from raynas.inputs.loading import Inputs, Passed
 from raynas.request.settings import Settings, merged, parse_settings
 from raynas.results.result import RETRAINED, Result
@@ -56,10 +56,10 @@ def new_budget(result: Result, changes: Mapping[str, Any], passed: Passed) -> In
     if others := changes["data"].keys() - {"source"}:
         raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
     settings = parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)
-    table = loading.stored_latency(origin)
+    table = stored.stored_latency(origin)
     if settings.latency != result.settings.latency:
         table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
-    return loading.stored_inputs(origin, settings, passed, table)
+    return stored.stored_inputs(origin, settings, passed, table)
 
 
 def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
@@ -96,15 +96,15 @@ def retraining_inputs(result: Result, settings: Settings) -> Inputs:
     """Return the run's data and splits, though perhaps at another size, and initial weights."""
     origin, before, passed = result.run, result.settings.data, result.passed
     if settings.reading.model_copy(update={"source": before.source}) == before:
-        data = loading.reload_data(origin, settings, passed)
+        data = stored.reload_data(origin, settings, passed)
     else:
-        data = loading.reopen_images(origin, settings, passed)
+        data = stored.reopen_images(origin, settings, passed)
         if (
             list(data.names()) != result.splits["name"].to_pylist()
             or data.classes != result.classes
         ):
             raise RaynasError(f"the images are not those that {origin.folder.location} searched")
-    loading.unchanged_supernet(origin, result.settings, passed)
+    stored.unchanged_supernet(origin, result.settings, passed)
     new = loading.assemble_inputs(settings, passed, data)
     new.feasible.space.path(settings.architecture or {})
     return new

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,8 @@ class Job:
         for stage in self._stages:
             stage.check(Plan(self._settings, self._stages, inputs))
         display.introduce(inputs)
+        self._record: Record | None = None
+        self._held = ExitStack()  # what lasts from the run's opening to its end
 
     def dry_run(self, address: str | None) -> dict[str, float]:
         """Return the seconds that each kind of work would take."""
@@ -54,17 +56,18 @@ class Job:
 
     def start(self, folder: Folder, request: dict[str, Any], address: str | None) -> Run:
         """Return a new run, finished. Nothing is written until its plan is known to fit."""
-        with self._connected(address), ExitStack() as stack:
-            lease = partial(stack.enter_context, Lease(folder, self._display.status))
-            if not self._settings.time:  # so that `raynas status` shows what the run waits for
-                lease()
+        lease = Lease(folder, self._display.status)
+        # A run that may yet prove too long for its time leaves nothing behind. Any other takes
+        # its lease at once, so that `raynas status` shows what it waits for.
+        is_timed = bool(self._settings.time)
 
-            def create(plan: Plan) -> Run:
-                if self._settings.time:
-                    lease()
-                return self._create_run(folder, plan, request)
+        def create(plan: Plan) -> Run:
+            if is_timed:
+                self._held.enter_context(lease)
+            return self._create_run(folder, plan, request)
 
-            return self._complete(create)
+        with self._connected(address), nullcontext() if is_timed else lease:
+            return self._complete(create, rehearse=is_timed)
 
     def resume(self, folder: Folder, address: str | None) -> Run:
         with Lease(folder, self._display.status):
@@ -75,16 +78,15 @@ class Job:
                     run.commit(checkpoint=put_arrays(folder, "checkpoints", self._initial_state()))
                 self._display.say(f"{damage.reason}. Going back to step {run.manifest.step}.")
             with self._connected(address):
-                return self._complete(run)
+                return self._complete(lambda plan: run, rehearse=False)
 
     @contextmanager
     def _connected(self, address: str | None) -> Iterator[None]:
         inputs, training = self._inputs, self._settings.training
         with connect(address) as private:
             batch = min(training.batch, max(inputs.examples // 2, 2))  # DARTS trains on half
-            streamed = bool(
-                self._settings.data.stream or getattr(inputs.data.split(TRAIN), "workers", 0)
-            )
+            has_workers = getattr(inputs.data.split(TRAIN), "workers", 0)
+            streamed = bool(self._settings.data.stream or has_workers)
             cluster = layout.resolve(
                 self._settings.cluster, batch, can_grow=not private, streamed=streamed
             )
@@ -121,39 +123,49 @@ class Job:
         self._display.schedule(plan.describe(), seconds)
         return plan, seconds
 
-    def _complete(self, origin: Run | Callable[[Plan], Run]) -> Run:
-        """Run the stages until they are done. `origin` is the run, or makes it from the plan."""
-        record, losses = None, 0
-        with ExitStack() as stack:
+    def _complete(self, open_run: Callable[[Plan], Run], rehearse: bool) -> Run:
+        """Run the stages until they are done, with new workers whenever the old ones are lost."""
+        losses = 0
+        with self._held:
             while True:
-                before = record and record.progress()
+                before = self._progress()
                 try:
                     with self._workers() as workers:
-                        is_new = not record and not isinstance(origin, Run)
-                        plan, _ = self._plan(workers, rehearse=is_new and bool(self._settings.time))
-                        if not record:
-                            run = origin if isinstance(origin, Run) else origin(plan)
-                            record = Record(
-                                run, plan.settings, self._inputs.feasible.space, self._display.began
-                            )
-                            discriminator = RemoteDiscriminator(
-                                record.space, plan.settings.rule, record.scores
-                            )
-                            stack.enter_context(closing(discriminator))
-                            stack.enter_context(self._display)
+                        plan, _ = self._plan(workers, rehearse and not self._record)
                         self._settings = plan.settings  # later workers keep to what was decided
-                        self._attempt(Search(plan, record, workers, discriminator, self._display))
+                        record = self._record or self._open(open_run(plan))
+                        search = Search(plan, record, workers, self._discriminator, self._display)
+                        self._attempt(search)
                         return record.run
                 except Regroup as cause:
-                    if record:
-                        record.commit()
-                        record.spend_on("restarting")
-                    is_stuck = before == (record and record.progress())
+                    self._note_restart(cause)
+                    is_stuck = self._progress() == before
                     losses = losses + isinstance(cause, Lost) if is_stuck else 0
                     if losses == _MOST_LOSSES:
                         message = f"the workers were lost {losses} times in a row: {cause}"
                         raise RaynasError(message) from cause
-                    self._display.regrouping(record.run.manifest.step if record else 0, str(cause))
+
+    def _open(self, run: Run) -> Record:
+        space = self._inputs.feasible.space
+        self._record = Record(run, self._settings, space, self._display.began)
+        self._discriminator = RemoteDiscriminator(space, self._settings.rule, self._record.scores)
+        self._held.enter_context(closing(self._discriminator))
+        self._held.enter_context(self._display)
+        return self._record
+
+    def _progress(self) -> object:
+        """Return something that changes whenever more work has been stored."""
+        if not self._record:
+            return None
+        manifest = self._record.run.manifest
+        return manifest.step, manifest.evaluations, manifest.confirmations
+
+    def _note_restart(self, cause: Regroup) -> None:
+        if self._record:
+            self._record.commit()
+            self._record.spend_on("restarting")
+        step = self._record.run.manifest.step if self._record else 0
+        self._display.regrouping(step, str(cause))
 
     def _attempt(self, search: Search) -> None:
         run, settings, workers = search.run, search.settings, search.workers

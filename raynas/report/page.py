@@ -7,7 +7,7 @@ import pyarrow as pa
 import yaml
 
 from raynas.discriminator.shrinker import why_not_shrunk
-from raynas.inputs.loading import stored_prior
+from raynas.inputs.stored import stored_prior
 from raynas.report import charts
 from raynas.report.drawings import drawn
 from raynas.report.heat_maps import heat_maps

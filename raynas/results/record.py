@@ -43,19 +43,10 @@ class Record:
         self._work, self._since = "starting", began
         self._curve = "accuracy" if self.metric.is_accuracy else "score"
 
-    def __len__(self) -> int:
+    @property
+    def evaluations(self) -> int:
+        """The number of scores that the supernet has given."""
         return sum(map(len, self.scores.values()))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def progress(self) -> object:
-        """Return something that changes whenever more work has been stored."""
-        return (
-            self.run.manifest.step,
-            self.run.manifest.evaluations,
-            self.run.manifest.confirmations,
-        )
 
     def rows(self, step: int, paths: Sequence[SpacePath]) -> list[Inherited]:
         costs = pa.table(self.space.columns(paths)).to_pylist()

@@ -16,7 +16,7 @@ from raynas.engine.device import Arrays, to_tensors
 from raynas.engine.scorer import Scorer
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
-from raynas.inputs import loading
+from raynas.inputs import loading, stored
 from raynas.networks.blocks import without_classifier
 from raynas.request.settings import parse_settings
 from raynas.results.front import read_front, weights_kind
@@ -94,14 +94,15 @@ class Network:
         assert run.manifest.statistics
         network = assemble(run, supernet, self.row, run.arrays(run.manifest.statistics))
         if name := run.manifest.network_outputs:
-            stored = run.arrays(name)[statistics_prefix(self.architecture) + self.weights]
-            if not gives(network, supernet.example, stored):
-                raise loading.changed_space(run)
+            outputs = run.arrays(name)[statistics_prefix(self.architecture) + self.weights]
+            if not gives(network, supernet.example, outputs):
+                raise stored.changed_space(run)
         return network
 
 
 class Result:
-    """
+    """A finished run.
+
     Attributes:
         front: The Pareto front, with the best score first.
         metric: The `name` and the `mode` of what a score is.
@@ -160,16 +161,14 @@ class Result:
     @cached_property
     def dataset(self) -> Data:
         """The data, read again from its source. The run holds none of it."""
-        return loading.reload_data(self.run, self.settings, self.passed)
+        return stored.reload_data(self.run, self.settings, self.passed)
 
     @cached_property
     def supernet(self) -> Supernet:
         """The supernet, with its trained weights if the method trains any."""
-        supernet, manifest = (
-            loading.rebuild_supernet(self.run, self.settings, self.passed),
-            self.run.manifest,
-        )
-        loading.price(supernet, self.settings, loading.stored_latency(self.run))
+        supernet = stored.rebuild_supernet(self.run, self.settings, self.passed)
+        manifest = self.run.manifest
+        loading.price(supernet, self.settings, stored.stored_latency(self.run))
         if manifest.evaluations or manifest.rescored:
             supernet.load_state_dict(to_tensors(weights_of(self.run.arrays(manifest.checkpoint))))
         return supernet
@@ -220,17 +219,13 @@ class Result:
         """Return the task and the examples that the run's supernet scored paths with."""
         self.require_supernet()
         settings = self.settings.changed({"objectives": []})
-        return loading.stored_inputs(
-            self.run, settings, self.passed, loading.stored_latency(self.run)
-        ).problem
+        table = stored.stored_latency(self.run)
+        return stored.stored_inputs(self.run, settings, self.passed, table).problem
 
     def require_supernet(self) -> None:
-        if self.settings.architecture or not self.run.manifest.evaluations:
-            what = (
-                "is a retraining"
-                if self.settings.architecture
-                else f"searched by {self.settings.method}"
-            )
+        settings = self.settings
+        if settings.architecture or not self.run.manifest.evaluations:
+            what = "is a retraining" if settings.architecture else f"searched by {settings.method}"
             raise RaynasError(
                 f"{self.run.folder.location} {what}, which trains no supernet to score paths with; "
                 "use a run of pdnas or spos"
@@ -267,7 +262,6 @@ class Result:
             is_alike = (other.shape, other.settings.scale) == (self.shape, self.settings.scale)
             if not is_alike or network.architecture not in timed:
                 return False
-        fits = network.macs <= (limits.macs or math.inf) and network.params <= (
-            limits.params or math.inf
-        )
+        costs = (network.macs, limits.macs), (network.params, limits.params)
+        fits = all(cost <= limit for cost, limit in costs if limit)
         return fits and other.metric == self.metric

@@ -144,7 +144,7 @@ class Confirmation:
             settings.training.model_copy(update={"epochs": settings.confirm.epochs}),
             settings.seed,
             bar=float(np.median(earlier)) if can_stop else -math.inf,
-            weights=search.workers.weights if len(self._record) else None,
+            weights=search.workers.weights if self._record.evaluations else None,
         )
         for arrived in search.workers.pool.map(work, [p for p in paths if p not in recorded]):
             for path, (trial, inherited) in arrived.items():

@@ -10,8 +10,9 @@ from raynas.data.examples import BatchStream
 from raynas.data.splits import TRAIN
 from raynas.engine.device import seeded_torch, to_tensors
 from raynas.errors import RaynasError
-from raynas.inputs.loading import Inputs, stored_prior
+from raynas.inputs.loading import Inputs
 from raynas.inputs.spaces import build_network
+from raynas.inputs.stored import stored_prior
 from raynas.pipeline.plan import Plan
 from raynas.pipeline.rehearsal import Pace
 from raynas.pipeline.stages.stage import Search, Stage

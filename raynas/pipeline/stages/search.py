@@ -59,7 +59,7 @@ class SearchSupernet(Stage):
                 tell(paths)
         search.save()
         search.display.note([*search.workers.scorer_notes(), *_failures(search)])
-        search.display.reach(SCORING, len(search.record), len(search.record))
+        search.display.reach(SCORING, search.record.evaluations, search.record.evaluations)
 
     def check(self, draft: Plan) -> None:
         _checked(draft, _searcher(draft, Shrunk()).ask(2))

@@ -68,7 +68,7 @@ class Search:
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
         display.reach(TRAINING, self.step, plan.steps)
-        display.reach(SCORING, len(record), plan.paths)
+        display.reach(SCORING, record.evaluations, plan.paths)
 
     def begin(self, stage: str, work: str) -> None:
         """Show this stage as the run's status, and count the time from now on for this work."""
