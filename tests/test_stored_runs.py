@@ -51,3 +51,19 @@ def test_it_gives_a_report_and_an_export(name, tmp_path):
     file = raynas.export(run, format="safetensors")
     assert ("/retrained-" in file) == (raynas.load(run).best.weights == "retrained")
     assert raynas.load_network(file)(torch.rand(1, 1, 8, 8)).shape == (1, 10)
+
+
+def test_format_2_s_equal_error_rates_open_as_rates_and_resume(cluster, tmp_path):
+    """That format kept one minus the rate, under the name of accuracy."""
+    run = shutil.copytree(STORED / "format-2-eer" / "run", tmp_path / "run")
+    stored, front = raynas.load(run), pq.read_table(run / "front.parquet")
+    rates = [1 - accuracy for accuracy in front["accuracy"].to_pylist()]
+    assert [network.score for network in stored.front] == pytest.approx(rates)
+    assert stored.test_score == pytest.approx(1 - 0.4979, abs=1e-4)
+    assert "EER" in Path(raynas.write_report(run)).read_text()
+
+    Run.open(run).commit(statistics=None, test_score=None)
+    resumed = raynas.resume(run, data=STORED / "format-2-eer" / "palms", progress=False)
+    assert [network.score for network in resumed.front] == pytest.approx(rates)
+    assert resumed.test_score == pytest.approx(stored.test_score, abs=0.01)
+    assert resumed.evaluations["score"].to_pylist() == stored.evaluations["score"].to_pylist()
