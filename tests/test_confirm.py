@@ -275,7 +275,7 @@ def test_other_kinds_of_network_become_onnx(space):
     module = space().eval()
     _, run = formats.as_onnx(module, {"shape": (1, 8, 8), "outputs": "logits"}, None)
     images = torch.rand(5, 1, 8, 8)
-    torch.testing.assert_close(run(images), module(images), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(run(images)[0], module(images), atol=1e-4, rtol=1e-3)
 
 
 def test_an_export_with_other_logits_is_not_written(confirmed, tmp_path, monkeypatch):

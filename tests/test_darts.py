@@ -171,7 +171,7 @@ def test_a_mixed_cell_gives_the_published_outputs_and_gradients(space, scale, pa
 def test_the_engine_s_routes_keep_each_operation_s_gradients(name, stride, size):
     operation, results = SEARCHED[name](4, stride), []
     x = torch.randn(3, 4, *size).to(memory_format=torch.channels_last).requires_grad_()
-    for routes in ([], faster_kernels(operation)):
+    for routes in ({}, faster_kernels(operation)):
         with overridden(routes):
             y = operation(x)
         results.append([y, *torch.autograd.grad(y.sin().sum(), [x, *operation.parameters()])])
@@ -193,7 +193,7 @@ def test_the_second_order_gradient_is_that_of_the_unrolled_loss(digits):
         assert "running" in name or "tracked" in name or np.array_equal(array, before[name])
 
     def loss(weights, batches):
-        images, labels = batches.get(0)
+        images, labels, _ = batches.get(0)
         logits = torch.func.functional_call(twin, weights, images)
         return functional.cross_entropy(logits, labels, label_smoothing=0.1)
 

@@ -120,7 +120,7 @@ def test_a_page_s_blocks_run(page, workplace):
             if exported := re.search(r'"(\S+)/exports/', code):
                 raynas.export(exported[1])
             exec(code, names)
-        else:
+        elif kind == "sh":
             for line in code.replace("\\\n", "").splitlines():
                 run_command(line)
 
