@@ -116,10 +116,8 @@ def search_or_resume(
     if not Run.exists(Folder(out)):
         return search(space, data, out=out, address=address, progress=progress, **settings)
     parsed, passed = parse_request(space, data, settings)
-    stored, request = (
-        parse_settings(Run.open(out).manifest.settings),
-        parsed.model_dump(exclude_unset=True),
-    )
+    stored = parse_settings(Run.open(out).manifest.settings)
+    request = parsed.model_dump(exclude_unset=True)
     cluster = request.pop("cluster", {})
     if stored.changed(request).model_dump() != stored.model_dump():
         raise RaynasError(f"{out} holds a run with other settings; remove it, or change --out")
@@ -208,10 +206,8 @@ def retrain(
     folder = Folder(out) if out else derived.retraining_folder(result.run, parsed)
     if out or not Run.exists(folder):
         Run.check_vacant(folder)
-        inputs, request = (
-            derived.retraining_inputs(result, parsed),
-            derived.inherited_request(result.run, parsed),
-        )
+        inputs = derived.retraining_inputs(result, parsed)
+        request = derived.inherited_request(result.run, parsed)
         retrained = _create(folder, inputs, request, address, display)
     else:
         changes = {"cluster": parsed.cluster.model_dump(exclude_unset=True)}
@@ -302,7 +298,8 @@ def _continue(
 ) -> Result:
     run = Run.open(folder)
     if run.manifest.statistics is None or run.damage():
-        settings, display = parse_settings(run.manifest.settings, changes), Display(progress)
+        settings = parse_settings(run.manifest.settings, changes)
+        display = Display(progress)
         inputs = stored_inputs(run, settings, passed, stored_latency(run))
         run = _job(inputs, display).resume(folder, address)
         write_report(Result(run, passed))

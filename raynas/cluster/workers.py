@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 
 class Workers:
-    """
+    """A run's trainers and evaluators.
+
     Attributes:
         weights: The trainers' weights as of the last `configure` or `snapshot`.
     """

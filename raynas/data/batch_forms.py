@@ -33,7 +33,8 @@ def input_and_target(batch: Any, split: Splitter | None = None) -> tuple[Any, An
                 "be its target; otherwise give the task split=lambda batch: (input, target)"
             )
         inputs = {key: x for key, x in _plain(batch).items() if key != keys[0] and tensors_in(x)}
-        inputs, target = next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[keys[0]]
+        inputs = next(iter(inputs.values())) if len(inputs) == 1 else inputs
+        target = batch[keys[0]]
     elif isinstance(batch, tuple | list) and len(batch) >= 2:
         inputs, target = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
     else:
@@ -53,7 +54,9 @@ def input_and_target(batch: Any, split: Splitter | None = None) -> tuple[Any, An
 @contextmanager
 def running_user_code(name: str, rng: np.random.Generator) -> Iterator[None]:
     """Seed the generators of Python, NumPy and torch for the block, and explain its errors."""
-    seed, python, numpy = int(rng.integers(2**32)), random.getstate(), np.random.get_state()
+    seed = int(rng.integers(2**32))
+    python = random.getstate()
+    numpy = np.random.get_state()
     with torch.random.fork_rng([]):
         random.seed(seed)
         np.random.seed(seed)

@@ -62,10 +62,8 @@ class ImageBatches:
         rows = torch.from_numpy(self._order.rows(step)[share].copy())
         pixels, places = self._pixels, rows
         if isinstance(pixels, Streamed):
-            pixels, places = (
-                self._on_device(self._decoder.get(step, share)),
-                torch.arange(len(rows)),
-            )
+            pixels = self._on_device(self._decoder.get(step, share))
+            places = torch.arange(len(rows))
         pixels = shifted(pixels, places, self._augmentation, rng, size, share).to(self._device)
         labels = self._labels[rows].to(self._device, non_blocking=True)
         pixels, target = image_and_target(pixels, labels, self._masked)

@@ -17,13 +17,17 @@ class Order:
     """
 
     def __init__(self, count: int, size: int, seed: int, labels: np.ndarray | None = None) -> None:
-        self.size, self._count, self._seed, self._labels = min(size, count), count, seed, labels
+        self.size = min(size, count)
+        self._count = count
+        self._seed = seed
+        self._labels = labels
         self._epoch, self._batches = -1, list[np.ndarray]()
 
     def rows(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self._count // self.size)
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self._draw(stream(self._seed, "order", epoch))
+            self._epoch = epoch
+            self._batches = self._draw(stream(self._seed, "order", epoch))
         return self._batches[position % len(self._batches)]
 
     def _draw(self, rng: np.random.Generator) -> list[np.ndarray]:

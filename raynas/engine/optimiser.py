@@ -123,7 +123,8 @@ class Optimiser:
         def buffers(kind: str) -> list[Any]:
             return [self.buffers[kind + name] for name in names]
 
-        settings, weights = self._settings, list[Tensor](map(self.parameters.__getitem__, names))
+        settings = self._settings
+        weights = list[Tensor](map(self.parameters.__getitem__, names))
         common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "maximize": False}
         # The fused kernels clip and skip by themselves, so the host need not wait for the norm.
         common |= {"fused": True, "found_inf": (~norm.isfinite()).float()}

@@ -141,7 +141,8 @@ class Scorer:
         return self._source.extract(path, self.supernet)
 
     def _judge(self, path: SpacePath, blocks: Iterator[Any], race: Race | None) -> Score:
-        scoring, left = self._task.scoring(len(self._order)), len(self._blocks) - self._calibrates
+        scoring = self._task.scoring(len(self._order))
+        left = len(self._blocks) - self._calibrates
         for output, target in blocks:
             scoring.update(output, target)
             left -= 1

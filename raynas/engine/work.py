@@ -142,10 +142,8 @@ class TrainAlone:
         return [self._train(bench, path) for path in paths]
 
     def _train(self, bench: Bench, path: SpacePath) -> tuple[Trial, float | None]:
-        trainer, keep = (
-            bench.trainer_of(path, self.settings, self.seed),
-            bool(bench.problem.objectives),
-        )
+        trainer = bench.trainer_of(path, self.settings, self.seed)
+        keep = bool(bench.problem.objectives)
         trainer.name = f"the path {bench.problem.supernet.space.architecture(path)}"
         with bench.blaming(path):
             trial, evaluation = train_alone(
@@ -167,10 +165,8 @@ class Validate:
     def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays]]:
         results = []
         for path in paths:
-            network, keep = (
-                bench.scorer_with(self.weights).extract(path),
-                bool(bench.problem.objectives),
-            )
+            network = bench.scorer_with(self.weights).extract(path)
+            keep = bool(bench.problem.objectives)
             with bench.blaming(path):
                 statistics = bench.judge.calibrate(network)
                 evaluation = bench.judge.evaluate(network, bench.split(VALIDATION), keep)
@@ -211,7 +207,8 @@ class TimeAlone:
         for path in paths:
             began = time.monotonic()
             trainer = bench.trainer_of(path, self.settings, 0)
-            setting_up, step = time.monotonic() - began, trainer.step_seconds(self.seconds)
+            setting_up = time.monotonic() - began
+            step = trainer.step_seconds(self.seconds)
             scoring = scoring_seconds(trainer.network, bench.judge, bench.split(VALIDATION))
             results.append((step, setting_up / 2 + scoring))
         return results

@@ -68,7 +68,8 @@ def _checked(result: Result, network: Network, format: str) -> bytes:
     content, reloaded = FORMATS[format](module, about, blank)
     with torch.no_grad():
         for count in (3, 1):
-            expected, actual = call(module, example.noise(count)), reloaded(example.noise(count))
+            expected = call(module, example.noise(count))
+            actual = reloaded(example.noise(count))
             for ours, theirs in zip(tensors_in(expected), tensors_in(actual), strict=True):
                 tolerance = _TOLERANCE * (1 + ours.double().abs().max())
                 if not (theirs.double() - ours.double()).abs().max() <= tolerance:

@@ -66,7 +66,8 @@ def rebuild_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
 
 def unchanged_supernet(run: Run, settings: Settings, passed: Passed) -> Supernet:
     """Return the run's supernet, after checking that its paths still compute what they did."""
-    supernet, name = rebuild_supernet(run, settings, passed), run.manifest.space_outputs
+    supernet = rebuild_supernet(run, settings, passed)
+    name = run.manifest.space_outputs
     if name and not space_gives(supernet, run.arrays(name)):
         raise changed_space(run)
     return supernet

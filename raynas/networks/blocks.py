@@ -156,7 +156,8 @@ class MBConv(nn.Module):
         if isinstance(excite, nn.Module):
             self.layers.append(excite)
         elif excite:
-            squeeze, expand = nn.Conv2d(hidden, hidden // 4, 1), nn.Conv2d(hidden // 4, hidden, 1)
+            squeeze = nn.Conv2d(hidden, hidden // 4, 1)
+            expand = nn.Conv2d(hidden // 4, hidden, 1)
             self.layers.append(SqueezeExcite(squeeze, activation(), expand, nn.Hardsigmoid()))
         self.layers.extend(conv_norm(hidden, outputs, 1))
 

@@ -64,13 +64,15 @@ def front(
     scores, errors = np.array([(n.score, n.standard_error) for n in networks]).T
     for kind in dict.fromkeys(network.weights for network in networks):
         own = np.array([network.weights == kind for network in networks])
-        colour, label = _BLUE if kind == "inherited" else _ORANGE, f"front, {kind} weights"
+        colour = _BLUE if kind == "inherited" else _ORANGE
+        label = f"front, {kind} weights"
         axes.errorbar(costs[own], scores[own], errors[own], fmt="o", c=colour, ms=4, label=label)
     for index, place in enumerate(zip(costs, scores, strict=True)):
         axes.annotate(str(index), place, (-4, 4), textcoords="offset points", ha="right")
     others = np.ma.masked_invalid(dots["score"].to_numpy()).compressed()
     shown = np.quantile(others, [0.1, 1] if metric.mode == "max" else [0, 0.9])  # not the worst
-    low, high = min(shown[0], (scores - errors).min()), max(shown[1], (scores + errors).max())
+    low = min(shown[0], (scores - errors).min())
+    high = max(shown[1], (scores + errors).max())
     margin = 0.06 * (high - low) + 0.002 * (abs(high) or 1)
     axes.set(xlabel=_LABELS.get(cost, cost), ylim=(low - margin, high + margin))
     if cost in ("macs", "params"):

@@ -44,7 +44,8 @@ def front_of(rows: Sequence[R], settings: Settings, timings: Mapping[str, float]
 
 def read_front(run: Run, settings: Settings) -> list[Row]:
     """Return the front of the inherited networks and the finalists that ran to the end."""
-    manifest, tables = run.manifest, Tables(run.manifest.metric, list(settings.user_objectives))
+    manifest = run.manifest
+    tables = Tables(run.manifest.metric, list(settings.user_objectives))
     # Up to format 2, a run has only its scores on the validation subset.
     files = [manifest.rescored] if manifest.rescored else manifest.evaluations
     inherited = [row for row in tables.inherited(run, files) if row.step == manifest.step]

@@ -115,7 +115,9 @@ class Result:
         manifest = run.manifest
         if manifest.statistics is None:
             raise RaynasError(f"{run.folder.location} has not finished; use `raynas resume`")
-        self.run, self.passed, self.settings = run, passed, parse_settings(manifest.settings)
+        self.run = run
+        self.passed = passed
+        self.settings = parse_settings(manifest.settings)
         self.metric, self.decoded = manifest.metric, manifest.decoded
         self.classes, self.shape = manifest.classes, manifest.shape
         self._tables = Tables(self.metric, list(self.settings.user_objectives))

@@ -58,7 +58,8 @@ def _on_the_finalists(result: Result) -> list[str]:
         return ["No finalist was trained alone, so nothing shows that the supernet ranks rightly."]
     if not eligible:
         return ["Every finalist diverged, or was timed over the latency limit."]
-    leader, compared = leader_of(eligible), eligible + [row for row in rows if row.stopped]
+    leader = leader_of(eligible)
+    compared = eligible + [row for row in rows if row.stopped]
     value = metric.format(metric.sign * leader.score.merit)
     lines = [f"Trained alone, the best finalist ({ROLES[leader.role]}) scores {value}."]
     if not clearly_above(leader.score, _chance(result, "validation")):

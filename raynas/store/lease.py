@@ -59,7 +59,8 @@ def has_ended(lease: dict[str, Any]) -> bool:
 
 def _process_table() -> str:
     """Return a name that two processes share only if a process id means the same to both."""
-    boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    namespace = Path("/proc/self/ns/pid")
     if not boot.exists():
         return socket.gethostname()
     return f"{boot.read_text().strip()} {namespace.readlink()}"

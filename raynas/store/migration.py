@@ -38,7 +38,8 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _name_the_metric(manifest: dict[str, Any]) -> None:
     """Up to format 2, every score was an `accuracy`, which for an EER held one minus the rate."""
-    name, tested = manifest["settings"]["scoring"]["metric"], manifest.get("test_accuracy")
+    name = manifest["settings"]["scoring"]["metric"]
+    tested = manifest.get("test_accuracy")
     mode, perfect = ("min", 0) if name == "eer" else ("max", 1)
     manifest["metric"] = {"name": name, "mode": mode, "perfect": perfect, "fraction": True}
     manifest["outputs"] = "logits" if name == "accuracy" else "embeddings"

@@ -45,7 +45,7 @@ _APPROXIMATE = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowPlan:
     """What a worker needs of a contender, for one database."""
 
     size: tuple[int, int]
@@ -56,7 +56,8 @@ class Plan:
 
 
 class Contender(ABC):
-    """
+    """A model in a study, which plans its own row for each database.
+
     Attributes:
         weights: The pretrained ones.
         signature: It differs if the name stands for other weights or another architecture.
@@ -70,7 +71,7 @@ class Contender(ABC):
         self.name, self._method = name, method
 
     @abstractmethod
-    def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
+    def plan(self, database: Database, protocols: Sequence[Protocol]) -> RowPlan:
         """Return what a worker needs, or raise if it cannot be judged on that database."""
 
 
@@ -79,9 +80,9 @@ class Baseline(Contender):
         super().__init__(name, method)
         self.approximate = _APPROXIMATE.get(name)
 
-    def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
+    def plan(self, database: Database, protocols: Sequence[Protocol]) -> RowPlan:
         templates = None if self.name == "palmnet" else self._method.templates
-        return Plan((SIDE, SIDE), self.name, templates=templates)
+        return RowPlan((SIDE, SIDE), self.name, templates=templates)
 
 
 class Published(Contender):
@@ -97,13 +98,13 @@ class Published(Contender):
             [*kept, _, _] = self.weights.items()
             self.signature = hashlib.sha256(array_bytes(dict(kept))).hexdigest()
 
-    def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
+    def plan(self, database: Database, protocols: Sequence[Protocol]) -> RowPlan:
         side = self._method.size or (self._model.side if self._method.recipe == "paper" else None)
         size = (side, side) if side else database.dataset.shape[1:]
         build = partial(zoo.create, self._key, len(database.dataset.classes))
         if min(size) < 32:
             raise RaynasError(f"{self.name} needs images of 32x32 or more, not {size}; set size")
-        return Plan(size, build=build, identities=len(database.dataset.classes))
+        return RowPlan(size, build=build, identities=len(database.dataset.classes))
 
 
 class Searched(Contender):
@@ -114,7 +115,7 @@ class Searched(Contender):
         super().__init__(f"searched: {result.run.folder.name}", method)
         self.signature = json.dumps([result.best.architecture, result.settings.scale])
 
-    def plan(self, database: Database, protocols: Sequence[Protocol]) -> Plan:
+    def plan(self, database: Database, protocols: Sequence[Protocol]) -> RowPlan:
         result, dataset, side = self._result, database.dataset, self._method.size
         if not result.shape or result.settings.task not in (None, "classification"):
             raise RaynasError(
@@ -130,7 +131,7 @@ class Searched(Contender):
             self._method.seed,
         )
         network = supernet.extract(supernet.space.path(result.best.architecture))
-        return Plan(
+        return RowPlan(
             size, build=partial(_unpacked, serialise(network)), identities=len(dataset.classes)
         )
 

@@ -17,7 +17,7 @@ from raynas.engine.scorer import default_block
 from raynas.engine.standalone import Judge
 from raynas.engine.trainer import Trainer
 from raynas.seeds import stream
-from raynas.study.contenders import BASELINES, Plan
+from raynas.study.contenders import BASELINES, RowPlan
 from raynas.study.settings import Method
 from raynas.supernet.inputs import Example
 from raynas.tasks.identification import Identification, embedded
@@ -27,7 +27,7 @@ _CALIBRATION_IMAGES, _CALIBRATION_PIXELS = 500, 2**23  # at most, since they are
 
 
 def evaluate_row(
-    plan: Plan,
+    plan: RowPlan,
     weights: Arrays | None,
     images: Images,
     rows: tuple[np.ndarray, np.ndarray],
@@ -66,7 +66,7 @@ def evaluate_row(
 
 
 def _trained(
-    plan: Plan,
+    plan: RowPlan,
     weights: Arrays | None,
     templates: Images,
     probes: Images,

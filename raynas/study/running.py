@@ -11,7 +11,7 @@ from raynas.cluster.layout import ClusterSettings, for_tasks
 from raynas.cluster.start import connect
 from raynas.errors import RaynasError
 from raynas.pipeline.display import Display
-from raynas.study.contenders import Contender, Plan, contender
+from raynas.study.contenders import Contender, RowPlan, contender
 from raynas.study.databases import Database, open_databases
 from raynas.study.ledger import KEYS, Ledger, Row
 from raynas.study.row import evaluate_row
@@ -25,7 +25,7 @@ class Task:
     about: Row
     model: Contender
     database: Database
-    plan: Plan
+    plan: RowPlan
     rows: Any
 
 

@@ -79,7 +79,8 @@ class Example:
         """
 
         def tensor(leaf: dict[str, Any], place: str) -> Tensor:
-            blank, rng = _filled(leaf, count), np.random.RandomState(crc32(place.encode()))
+            blank = _filled(leaf, count)
+            rng = np.random.RandomState(crc32(place.encode()))
             if "value" in leaf:
                 return blank
             noise = rng.standard_normal(blank.shape)

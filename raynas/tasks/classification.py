@@ -72,7 +72,8 @@ def mean_recall(ends: np.ndarray, hits: np.ndarray, labels: np.ndarray) -> Estim
     """Return the balanced accuracy, over the classes that `labels` has."""
 
     def recalls(count: int) -> tuple[np.ndarray, np.ndarray]:
-        sizes, right = np.bincount(labels[:count]), np.bincount(labels[:count], hits[:count])
+        sizes = np.bincount(labels[:count])
+        right = np.bincount(labels[:count], hits[:count])
         return right[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
 
     recall, sizes = recalls(len(labels))

@@ -76,7 +76,8 @@ class Folded:
 
     def __init__(self, count: int, accumulator: Accumulator, device: torch.device) -> None:
         self._ends = checkpoints(count).tolist()
-        self._whole, self._fold = _fresh(accumulator, device), _fresh(accumulator, device)
+        self._whole = _fresh(accumulator, device)
+        self._fold = _fresh(accumulator, device)
         self._folds: list[float] = []
         self._seen = 0
 

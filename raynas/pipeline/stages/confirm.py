@@ -29,17 +29,14 @@ _RUN_TO_THE_END = 0.8  # the share of the later finalists that is not stopped ea
 
 def guided_finalists(search: Search) -> Shortlist:
     scores, seed = search.record.scores[search.step], search.settings.seed
-    return Finals(
-        search.feasible, Opinion(search.feasible, scores, search.discriminator.votes, seed), seed
-    )
+    opinion = Opinion(search.feasible, scores, search.discriminator.votes, seed)
+    return Finals(search.feasible, opinion, seed)
 
 
 def random_finalists(search: Search) -> Shortlist:
     settings = search.settings
-    finalists, rng = (
-        Shortlist(search.space, settings.limits, settings.seed),
-        stream(settings.seed, "probes"),
-    )
+    finalists = Shortlist(search.space, settings.limits, settings.seed)
+    rng = stream(settings.seed, "probes")
     # More than enough, since some differ only in idle edges.
     finalists.add(search.feasible.unseen(4 * settings.confirm.trainings, rng, ()), "probe")
     return finalists
@@ -47,7 +44,8 @@ def random_finalists(search: Search) -> Shortlist:
 
 @dataclass(frozen=True)
 class Confirm(Stage):
-    """
+    """Trains the `finalists` alone.
+
     Attributes:
         required: Whether one path must be trained, because none inherits weights.
         fewest_rounds: Finalists that are chosen by earlier results need several.
@@ -83,13 +81,11 @@ class Confirm(Stage):
         whole = short.steps(plan.inputs.examples) * step + 2 * scoring
         later = _RUN_TO_THE_END * whole + (1 - _RUN_TO_THE_END) * (whole + scoring) / 3
         abreast = min(confirm.parallel or 1, pace.actors)
-        trainings = (
-            min(confirm.trainings, 2) if confirm.stop_early and pace.is_easy else confirm.trainings
-        )
+        ends_early = confirm.stop_early and pace.is_easy
+        trainings = min(confirm.trainings, 2) if ends_early else confirm.trainings
         rounds = math.ceil(trainings / abreast) + math.ceil(confirm.random / abreast)
-        unstopped = (
-            min(math.ceil(2 / abreast), rounds) if confirm.stop_early and abreast < 3 else rounds
-        )
+        can_stop = confirm.stop_early and abreast < 3
+        unstopped = min(math.ceil(2 / abreast), rounds) if can_stop else rounds
         return {"confirming": unstopped * whole + (rounds - unstopped) * later}
 
 
@@ -112,11 +108,8 @@ class Confirmation:
             self._round(paths, list(map(finalists.role, paths)))
             finalists.tell(paths, -np.array([[self._expected(results[path])] for path in paths]))
             leader = leader_of(list(results.values()))
-            if (
-                confirm.stop_early
-                and len(results) > 1
-                and is_unbeatable(leader.score, self._record.metric)
-            ):
+            can_end = confirm.stop_early and len(results) > 1
+            if can_end and is_unbeatable(leader.score, self._record.metric):
                 break
         peers = finalists.peers(search.space.path(leader.architecture), confirm.random)
         if not self._is_too_late(peers):
@@ -125,10 +118,8 @@ class Confirmation:
 
     def _is_too_late(self, paths: Sequence[SpacePath], others: int = 0) -> bool:
         """Return whether these and some more would overrun the budget, at the pace so far."""
-        new, seconds = (
-            sum(path not in self._record.finalists for path in paths),
-            self._record.seconds,
-        )
+        new = sum(path not in self._record.finalists for path in paths)
+        seconds = self._record.seconds
         if not (self._settings.time and self._results and new):
             return False
         self._record.spend_on("confirming")

@@ -29,10 +29,8 @@ class TrainRelaxation(Stage):
         search.train(0, [None] * self.steps(search.plan))
         if search.run.manifest.learned:
             return
-        mixing, state = (
-            _mixing(search.plan.inputs),
-            search.run.arrays(search.run.manifest.checkpoint),
-        )
+        mixing = _mixing(search.plan.inputs)
+        state = search.run.arrays(search.run.manifest.checkpoint)
         mixing.load_state_dict(
             to_tensors({name: state[f"mixing.{name}"] for name in mixing.state_dict()})
         )

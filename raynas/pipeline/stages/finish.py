@@ -71,19 +71,20 @@ class Finish(Stage):
             new = {key: x for x in networks if (key := json.dumps(x)) not in timings}
             if not new:
                 return
-            timings |= zip(
-                new, inputs.latency.check(inputs.problem.supernet, list(new.values())), strict=True
-            )
+            measured = inputs.latency.check(inputs.problem.supernet, list(new.values()))
+            timings |= zip(new, measured, strict=True)
 
     def _validate(self, search: Search) -> Arrays:
         """Score the inherited networks as the finalists were, and return their statistics."""
-        paths, space, rows, statistics = self.inherited(search), search.space, [], dict[str, Any]()
+        paths = self.inherited(search)
+        space = search.space
+        rows = []
+        statistics = dict[str, Any]()
         results = search.workers.on_trainers(Validate(search.workers.weights), paths)
         for path, (score, arrays) in zip(paths, results, strict=True):
             rows.append(Inherited(space.architecture(path), score, space.cost(path), search.step))
-            statistics |= {
-                statistics_prefix(rows[-1].architecture) + n: x for n, x in arrays.items()
-            }
+            prefix = statistics_prefix(rows[-1].architecture)
+            statistics |= {prefix + name: array for name, array in arrays.items()}
         if rows:
             table = search.record.tables.table(rows)
             search.record.commit(rescored=put_table(search.run.folder, "rescored", table))

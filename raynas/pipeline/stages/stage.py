@@ -47,7 +47,8 @@ class Stage(ABC):
 
 
 class Search:
-    """
+    """What the stages of one attempt share.
+
     Attributes:
         step: The training steps that have been taken.
         shrunk: The part of the space that the discriminators have kept so far.

@@ -82,11 +82,8 @@ def label(search: Search, step: int) -> None:
         scoring.use(race, some)
         return scoring.evaluate(some)
 
-    if (
-        shrinking.racing
-        and search.plan.inputs.problem.task.races
-        and racing_pays(search.space, paths)
-    ):
+    can_race = shrinking.racing and search.plan.inputs.problem.task.races
+    if can_race and racing_pays(search.space, paths):
         bands = cost_bands(settings.rule.costs(search.space, paths), shrinking.bands)
         run_race(paths, list(map(search.space.canonical, paths)), bands, shrinking.ratio, evaluate)
     else:
