@@ -10,7 +10,8 @@ from torch.nn import functional
 from raynas.darts.mixing import Mixing
 from raynas.darts.relaxation import Relaxation
 from raynas.darts.trainer import DartsSettings, DartsTrainer
-from raynas.engine.device import as_input, autocast
+from raynas.data.augmentation import as_input
+from raynas.engine.device import autocast
 from raynas.engine.trainer import TrainingSettings
 from raynas.inputs.spaces import build_network, build_supernet
 
@@ -65,7 +66,8 @@ def own_trainer(space, partial, images, device):
     mixing = Mixing(supernet.space, edge_weights=partial > 1)
     settings = TrainingSettings(batch=BATCH, flip=True, epochs=10**4)
     relaxation = Relaxation(supernet, network, mixing, partial)
-    return DartsTrainer(relaxation, images, settings, DartsSettings(partial=partial), 0, device)
+    darts = DartsSettings(partial=partial)
+    return DartsTrainer(relaxation, images, settings, 0, device, darts=darts)
 
 
 def seconds_a_step(device, contender, space, images, steps):
@@ -96,6 +98,6 @@ def activation_mb(device, space, partial, images):
 
     network.weights = network.mixing()
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
-    with trainer.accelerator.applied(), autocast(device, trainer.precision), hooks:
+    with trainer.speedups.applied(), autocast(device, trainer.precision), hooks:
         network(as_input(torch.tensor(images.pixels[:BATCH], device=device)))
     return sum(size for address, size in kept.items() if address not in weights) / 1e6

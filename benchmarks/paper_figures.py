@@ -9,6 +9,7 @@ from workloads import print_table
 from raynas.discriminator.discriminator import Discriminator, DiscriminatorSettings
 from raynas.discriminator.labels import label_paths
 from raynas.searchers.nsga2 import NSGA2Search
+from raynas.searchers.protocol import SearchProblem
 from raynas.space.shrunk import Shrunk
 
 POPULATION = 50
@@ -16,10 +17,10 @@ POPULATION = 50
 
 def evolve(feasible, shrunk, scores, rng, generations):
     """The scores of the paths that NSGA-II asks for, in order."""
-    searcher, found = NSGA2Search(feasible, rng, shrunk, objectives=1, population=POPULATION), {}
+    searcher, found = NSGA2Search(SearchProblem(feasible, rng, shrunk, population=POPULATION)), {}
     for _ in range(generations):
         found |= (new := scores(searcher.ask(POPULATION)))
-        searcher.tell(list(new), -np.array([[score.accuracy] for score in new.values()]))
+        searcher.tell(list(new), -np.array([[score.merit] for score in new.values()]))
     return found
 
 
@@ -31,7 +32,7 @@ def during_training(runs, column):
     for step in sorted(runs[0].stages):
         measures = []
         for run in runs:
-            scored = np.array([score.accuracy for score in run.stages[step].values()])
+            scored = np.array([score.merit for score in run.stages[step].values()])
             true = getattr(run.table, column)[[run.table.rows[path] for path in run.stages[step]]]
             sides = [values > np.median(values) for values in (scored, true)]
             measures.append((kendalltau(scored, true)[0], np.mean(sides[0] == sides[1])))
@@ -50,7 +51,7 @@ def within_the_space(methods, column):
             if method == "PDNAS":
                 inside = inside[run.shrinker.scores(run.table.paths) > 0]
             rows = np.random.default_rng(0).choice(inside, 150, replace=False)
-            scored = [score.accuracy for score in run.scores(rows)]
+            scored = [score.merit for score in run.scores(rows)]
             taus.append(kendalltau(scored, getattr(run.table, column)[rows])[0])
         row[method] = ", ".join(f"{tau:.2f}" for tau in taus)
     print_table([row])
@@ -82,7 +83,7 @@ def generations(run, searches=30):
     discriminator.
     """
     scored = dict(zip(run.table.paths, run.scores(range(len(run.table.paths))), strict=True))
-    goal, row = np.quantile([score.accuracy for score in scored.values()], 0.999), {}
+    goal, row = np.quantile([score.merit for score in scored.values()], 0.999), {}
 
     def scores(paths):
         return {path: scored[path] for path in paths}
@@ -91,7 +92,7 @@ def generations(run, searches=30):
         needed = []
         for rng in map(np.random.default_rng, range(searches)):
             found = evolve(run.feasible, shrunk, scores, rng, 20).values()
-            first = next((i for i, s in enumerate(found) if s.accuracy >= goal), len(found))
+            first = next((i for i, s in enumerate(found) if s.merit >= goal), len(found))
             needed.append(first // POPULATION + 1)
         row[f"{label} the discriminator"] = f"{np.mean(needed):.1f} generations"
     print_table([row])

@@ -8,6 +8,7 @@ chosen on the validation column and seeds from 100. Runs are kept under --out, a
 """
 
 import argparse
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +24,24 @@ from raynas.engine.device import dedicate_process
 from raynas.request.settings import parse_settings
 from raynas.scores import Score
 from raynas.searchers.finals import Finals
-from raynas.searchers.judging import trust_in_supernet, winner_of
+from raynas.searchers.judging import leader_of, trust_in_supernet
 from raynas.searchers.opinion import Opinion
+from raynas.searchers.protocol import SearchProblem
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
+from raynas.store.rows import Finalist
 
 UNIFORM, BEST = 150, 100  # paths on which tau is measured: of all, and of the true best tenth
 missed = []
+
+
+@dataclass(frozen=True)
+class LookedUp(Finalist):
+    """A finalist whose score is that of this `row` of the table."""
+
+    row: int
 
 
 def spread(values, target=None, digits=2):
@@ -48,21 +58,32 @@ def confirm(table, feasible, scores, votes, seed, count):
     finals, results = Finals(feasible, Opinion(feasible, scores, votes, seed), seed), []
     while len(results) < count and (paths := finals.ask(1)):
         accuracy = table.valid[row := table.rows[paths[0]]] / 100
-        finals.tell(paths, [accuracy])
+        finals.tell(paths, -np.array([[accuracy]]))
         error = np.sqrt(accuracy * (1 - accuracy) / table.images)
-        result = {"accuracy": accuracy, "standard_error": error, "loss": 0, "stopped": False}
-        results.append(result | {"row": row, "role": finals.role(paths[0])})
+        results.append(
+            LookedUp(
+                table.space.architecture(paths[0]),
+                Score(accuracy, error, 0),
+                costs={},
+                role=finals.role(paths[0]),
+                supernet_merit=None,
+                early_merit=accuracy,
+                stopped=False,
+                file=None,
+                row=row,
+            )
+        )
     return results
 
 
 def winner(results):
-    return winner_of(results)["row"]
+    return leader_of(results).row
 
 
 def misled(results, believed):
     """`believed` gives the supernet's accuracy for rows of the table."""
-    rated = zip(results, believed([result["row"] for result in results]), strict=True)
-    return trust_in_supernet([r | {"supernet_accuracy": a} for r, a in rated]) == "misled"
+    rated = zip(results, believed([result.row for result in results]), strict=True)
+    return trust_in_supernet([replace(r, supernet_merit=a) for r, a in rated]) == "misled"
 
 
 def confirmed(run, count=10, seed=None):
@@ -72,7 +93,7 @@ def confirmed(run, count=10, seed=None):
 
 def best_of_top(run, count):
     """The supernet's `count` best paths, then the validation column's pick among them."""
-    top = sorted(run.final, key=lambda path: (-run.final[path].accuracy, run.final[path].loss))
+    top = sorted(run.final, key=lambda path: (-run.final[path].merit, run.final[path].loss))
     return max((run.table.rows[path] for path in top[:count]), key=run.table.valid.__getitem__)
 
 
@@ -134,14 +155,14 @@ def published(args, column, seed):
         return {p: Score(a := accuracy[table.rows[p]], 0, 0, (a,) * 8) for p in paths}
 
     for stage in range(settings.shrinking.stages):
-        shrinker.shrink(stage, scores(RandomSearch(feasible, rng, shrunk).ask(100)))
+        shrinker.shrink(stage, scores(RandomSearch(SearchProblem(feasible, rng, shrunk)).ask(100)))
         shrunk = Shrunk(shrinker.scores, settings.shrinking.epsilon)
     final = paper_figures.evolve(feasible, shrunk, scores, rng, generations=8)
     return confirm(table, feasible, final, shrinker.votes, seed, 20), accuracy.__getitem__
 
 
 def cut_short(run, seed):
-    return confirmed(run, 20, seed), lambda rows: [score.accuracy for score in run.scores(rows)]
+    return confirmed(run, 20, seed), lambda rows: [score.merit for score in run.scores(rows)]
 
 
 def misleading(args):
@@ -175,7 +196,7 @@ def ranking_row(args, label, runs, targets=(None,) * 3):
     samples = rng.choice(feasible, UNIFORM, False), rng.choice(best[: len(best) // 10], BEST, False)
     row = {"": label}
     for heading, rows, target in zip(("Tau", "Among the best 10%"), samples, targets, strict=False):
-        taus = [kendalltau([s.accuracy for s in run.scores(rows)], truth[rows])[0] for run in runs]
+        taus = [kendalltau([s.merit for s in run.scores(rows)], truth[rows])[0] for run in runs]
         row[heading] = spread(taus, target)
         row[f"{heading}, by FLOPs"] = f"{kendalltau(table.mflops[rows], truth[rows])[0]:.2f}"
     kept = np.array([run.shrinker.scores([table.paths[i] for i in best]) > 0 for run in runs])

@@ -10,23 +10,28 @@ import argparse
 import gc
 import time
 import tracemalloc
-from collections import namedtuple
 from contextlib import closing, contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import ray
 from chaos import processes_of, signal_all
-from raynas.pipeline.scoring import Scoring
 
 import raynas
 from raynas.cluster.local import local_cluster
 from raynas.cluster.pool import Pool
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
+from raynas.pipeline.display import Display
+from raynas.pipeline.plan import Plan
+from raynas.pipeline.stages.scoring import Scoring
+from raynas.pipeline.stages.search import SearchSupernet
+from raynas.pipeline.stages.stage import Search
 from raynas.request.settings import parse_settings
 from raynas.results.record import Record
+from raynas.scores import Score
 from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import Decision, Space
@@ -39,8 +44,8 @@ SPACE = Space(
     {frozenset({((i, o),)}): (1000 * (o + i), o) for i in range(21) for o in range(13)},
 )
 FEASIBLE = Feasible(SPACE)
-# raynas's own would import torch.
-Score = namedtuple("Score", "accuracy standard_error loss trail own", defaults=[(0.5,) * 8, ()])
+SETTINGS = parse_settings({"data": "digits", "method": "pdnas-paper"})
+NAP = SimpleNamespace(is_long=False)
 
 
 class Sleeper:
@@ -50,18 +55,29 @@ class Sleeper:
     def ready(self):
         pass
 
-    def score(self, snapshot, paths):
+    def run(self, work, paths):
         time.sleep(self.seconds * len(paths))
-        return [Score(sum(path) / 252, 0.01, 1.0) for path in paths]
+        return [Score(sum(path) / 252, 0.01, 1.0, (0.5,) * 8) for path in paths]
+
+
+class SleepingPool(Pool):
+    """Deals a nap in place of any work, since raynas's own would make each actor import torch."""
+
+    def submit(self, work, paths):
+        super().submit(NAP, paths)
+
+    def collect(self, work):
+        return super().collect(NAP)
 
 
 @contextmanager
 def pool_of(actors, seconds, cpus=0):
     create = partial(ray.remote(Sleeper).options(num_cpus=cpus).remote, seconds)
-    pool = Pool([], create, actors, lambda: actors, 60)
+    pool = SleepingPool([], create, actors, lambda: actors, 60)
+    pool.submit(NAP, [])
     try:
         while pool.ready < actors:
-            pool.collect()
+            pool.collect(NAP)
         yield pool
     finally:
         pool.stop()
@@ -81,31 +97,36 @@ def new_record():
             splits=name,
             checkpoint=name,
         )
-        record = Record(Run.create(folder, manifest), SPACE)
-        discriminator = RemoteDiscriminator(
-            SPACE, parse_settings({"data": "digits", "method": "pdnas-paper"}).rule, record.scores
-        )
+        record = Record(Run.create(folder, manifest), SETTINGS, SPACE, time.monotonic())
+        discriminator = RemoteDiscriminator(SPACE, SETTINGS.rule, record.scores)
         discriminator.start()
         with closing(discriminator):
             yield record, discriminator
 
 
+def new_search(kind, count, pool, record, discriminator):
+    """A search at a step of its own, which has no trainers and writes only when it ends."""
+    record.commit(step=len(record.scores))
+    search = {"evaluations": count, "asynchronous": kind == "asynchronous"}
+    settings = parse_settings({"data": "digits", "search": search, "checkpoint_seconds": 3600})
+    plan = Plan(settings, (SearchSupernet(),), SimpleNamespace(feasible=FEASIBLE))
+    workers = SimpleNamespace(pool=pool, weights=None, trainers=[], scorer_notes=list)
+    return Search(plan, record, workers, discriminator, Display(shown=False))
+
+
 def work(kind, count, pool, record, discriminator, shrunk=None):
     """The seconds that `count` evaluations take, until they are written."""
-    step = len(record.scores)
-    scoring = Scoring(step, record, pool, discriminator, lambda _: None)
-    search = {"evaluations": count, "asynchronous": kind == "asynchronous"}
+    search = new_search(kind, count, pool, record, discriminator)
+    search.shrunk = shrunk or Shrunk()
     began = time.perf_counter()
     if kind == "labelling":
-        scoring.evaluate(FEASIBLE.unseen(count, np.random.default_rng(step), ()))
+        Scoring(search).evaluate(FEASIBLE.unseen(count, np.random.default_rng(search.step), ()))
     else:
-        scoring.search(
-            FEASIBLE, shrunk or Shrunk(), parse_settings({"data": "digits", "search": search})
-        )
+        SearchSupernet().run(search)
     record.commit()
     if shrunk:  # this returns once the actor has taken in every score
         discriminator.scores([(0,) * 21])
-    assert len(scoring.known) == count
+    assert len(record.scores[search.step]) == count
     return time.perf_counter() - began
 
 
@@ -169,17 +190,17 @@ def recovery():
         ]
         for node, (fault, action, target) in zip(cluster.worker_nodes, faults, strict=False):
             while pool.ready < 3:
-                pool.collect()
+                pool.collect(NAP)
             paths = FEASIBLE.unseen(9, np.random.default_rng(target), ())
-            pool.submit(paths)
-            while not (scores := pool.collect()):
+            pool.submit(NAP, paths)
+            while not (scores := pool.collect(NAP)):
                 pass
             processes = processes_of(node)
             actors = [p for p in processes if "Sleeper" in p.name()]
             signal_all(actors if fault == "killed actor" else processes, action)
             began, retries = time.perf_counter(), pool.retries
             while len(scores) < len(paths):
-                scores |= pool.collect()
+                scores |= pool.collect(NAP)
             seconds = time.perf_counter() - began
             print(f"After a {fault}: {seconds:.1f} s; chunks redealt: {pool.retries - retries}")
             met &= seconds < target and pool.retries > retries

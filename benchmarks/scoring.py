@@ -64,7 +64,7 @@ def by_raynas(device, settings, workload, weights, paths, images, racing=False):
         scores = run_race(paths, functions, np.zeros(len(paths)), 0.5, scorer.score)
     else:
         scores = scorer.score(paths)
-    print(*scorer.accelerator.notes, sep="\n", end="")
+    print(*scorer.speedups.notes, sep="\n", end="")
     return scores, len(paths) / (clock(device) - began)
 
 
@@ -97,7 +97,7 @@ def main():
         rates = {step: rate for step, ((_, rate), _) in results.items()}
         best = max((step for step in steps if step in GPU_STEPS), key=rates.__getitem__)
         (scores, rate), memory = results[best]
-        gap = max(abs(score.accuracy - a) for score, a in zip(scores, theirs, strict=False))
+        gap = max(abs(score.merit - a) for score, a in zip(scores, theirs, strict=False))
         totals.append(
             {
                 "Space": name,
@@ -117,7 +117,7 @@ def main():
         if weights:
             (raced, rate), _ = in_new_process(by_raynas, args, steps[best], *every, True)
             same = (labels_of(raced) == labels_of(scores)).mean()
-            seen = np.mean([len(score.trail) / len(scores[0].trail) for score in raced])
+            seen = np.mean([len(score.running) / len(scores[0].running) for score in raced])
             races.append(
                 {
                     "Space": name,

@@ -20,12 +20,12 @@ import pyarrow.parquet as pq
 import torch
 import workloads
 from PIL import Image
-from raynas.engine.batches import Batches
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 from workloads import in_new_process
 
 from raynas.data.augmentation import Augmentation
+from raynas.data.batches import ImageBatches
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
 from raynas.data.splits import TRAIN
@@ -59,7 +59,8 @@ def checked(device, source, size):
 
 
 def our_batches(images, device):
-    batches = Batches(images, BATCH, Augmentation(shift=0, flip=True, crop=0.08), 0, device, 1)
+    augmentation = Augmentation(shift=0, flip=True, crop=0.08)
+    batches = ImageBatches(images, BATCH, augmentation, 0, device, 1)
     return map(batches.get, range(10**9))
 
 

@@ -25,6 +25,8 @@ from raynas.data.splits import TRAIN
 from raynas.engine.device import dedicate_process
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
+from raynas.seeds import stream
+from raynas.tasks.classification import Classification
 
 TARGETS = {"cpu": 2.5, "cuda": 3}
 
@@ -34,7 +36,10 @@ def with_peer(args, workload):
     device, supernet = torch.device(args.device), workload.supernet()
     dataset = load_dataset(DataSettings(source=str(args.peer_on), size=workload.side), 0)
     network, select, prepare, autocast = peer_engines.set_up(workload.peers[0], supernet, device)
-    train, (calibration, validation) = dataset.split(TRAIN), ScoringSettings().images(dataset, 0)
+    train, scoring = dataset.split(TRAIN), ScoringSettings()
+    calibration, validation = Classification().scoring_sets(
+        dataset, scoring.calibration_images, scoring.validation_images, stream(0, "scoring images")
+    )
     steps = TrainingSettings(epochs=args.epochs, batch=workload.batch).steps(len(train))
     ready = prepare(train.pixels), torch.tensor(train.labels, device=device)
     batches = cycle(zip(*(x.split(workload.batch)[:-1] for x in ready), strict=True))

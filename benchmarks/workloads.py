@@ -154,7 +154,7 @@ def images_a_second_at_most(device, workload, paths):
             conv.register_forward_hook(lambda _, x, y: moved.append(2 * (x[0].numel() + y.numel())))
     for path in paths:
         supernet.select(path)
-        supernet(torch.zeros(1, *supernet.shape))
+        supernet(torch.zeros(1, 3, workload.side, workload.side))
     source, target = torch.zeros(2, 2**28, dtype=torch.uint8, device=device)
     began = clock(device)
     for _ in range(20):

@@ -201,7 +201,7 @@ def _digest(batches: Any) -> str:
     digest = hashlib.sha256()
     for x in tensors_in(batches):
         # Weighted by place, so that the same values in another order give another digest.
-        values = x.abs().double().flatten()
+        values = (x if x.dtype == torch.bool else x.abs()).double().flatten()
         size = (values * torch.linspace(1, 2, len(values))).mean().item()
         digest.update(f"{list(x.shape)} {x.dtype} {size:.3g}".encode())
     return digest.hexdigest()

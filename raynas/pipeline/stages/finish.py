@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raynas.cluster.shipping import ship
 from raynas.data.splits import TEST
 from raynas.engine.checks import outputs_of
 from raynas.engine.device import Arrays, to_arrays, to_tensors
@@ -95,7 +96,8 @@ def _conclusion(search: Search, best: Row, state: Arrays) -> dict[str, Any]:
     """Return the manifest's entries on the best network's test score, and on guessing."""
     test, sign = search.plan.inputs.data.split(TEST), search.record.metric.sign
     path = search.space.path(best.architecture)
-    [results] = search.workers.on_trainers(Conclude(state, test if len(test) else None), [path])
+    work: Any = ship(Conclude(state, test if len(test) else None))
+    [results] = search.workers.on_trainers(work, [path])
     chance = {split: sign * guessing.merit for split, (_, guessing) in results.items()}
     if "test" not in results:
         return {"chance": chance}
