@@ -13,6 +13,8 @@ from raynas.request.settings import Settings, parse_settings
 from raynas.space.limits import Feasible
 
 ROOT = Path(__file__).parents[1]
+NEED_DATA = {"audio", "segmentation", "text"}  # test_examples.py runs these on data that it makes
+SCRIPTS = sorted(path for path in ROOT.glob("examples/*.py") if path.stem not in NEED_DATA)
 
 
 def settings_rows(section=Settings, prefix=""):
@@ -49,7 +51,7 @@ def test_a_recipe_parses_and_its_space_has_paths_within_its_limit(recipe):
     assert settings.training.flip
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", SCRIPTS, ids=lambda path: path.stem)
 def test_an_example_runs_and_finds_a_good_model(example, tmp_path):
     output = Command(example, tmp_path, program=()).finish()
     assert float(re.search(r"^([\d.]+)% with ", output, re.MULTILINE)[1]) > 75
