@@ -1,5 +1,6 @@
 """Whole searches for tasks other than classifying images."""
 
+import importlib
 import inspect
 import json
 from pathlib import Path
@@ -326,3 +327,19 @@ def test_the_command_line_learns_numbers_tags_and_masks(
     else:
         predicted = outputs > 0 if task == "multilabel" else outputs.argmax(1)
         assert (predicted == block.target).float().mean() > 0.85
+
+
+def test_doubles_and_booleans_are_searched_with_a_test_split_from_an_uninstalled_file(
+    cluster, tmp_path, monkeypatch
+):
+    (tmp_path / "held_out_rows.py").write_text("class Rows(list): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    x = torch.randn(120, 4, dtype=torch.float64)
+    rows = list(zip(x, x[:, 0] > 0, strict=True))
+    data = {"train": rows[:80], "validation": rows[80:100]}
+    data["test"] = importlib.import_module("held_out_rows").Rows(rows[100:])
+    task = raynas.Task(lambda output, signs: (output[:, 0] - signs.double()).square().mean())
+    space = outside.tabular().double()
+    result = raynas.search(space, data, task=task, out=tmp_path / "run", **QUICK)
+    expected = task.loss(result.best.module()(x[100:]), x[100:, 0] > 0)
+    assert result.test_score == pytest.approx(expected.item(), rel=1e-5)

@@ -34,6 +34,8 @@ PAGES = [
 STAND_INS = {
     "s3://bucket/a": "bucket/a",
     "--address auto": "",
+    "latency=5ms": "latency=500ms",
+    "latency=9ms": "latency=900ms",
     "--time 20m": "--time 45s",
     "num_samples=200": "num_samples=4",
     "max_concurrent_trials=8": "max_concurrent_trials=1, reuse_actors=True",
@@ -62,9 +64,9 @@ def workplace(cluster, tmp_path, monkeypatch):
     create = api._create
 
     def tiny(inputs):
-        return replace(
-            inputs, settings=inputs.settings.changed(TINY).changed({"confirm.trainings": 0})
-        )
+        trainings = 2 if inputs.settings.method == "random" else 0
+        settings = inputs.settings.changed(TINY).changed({"confirm.trainings": trainings})
+        return replace(inputs, settings=settings)
 
     monkeypatch.setattr(
         api, "_create", lambda f, inputs, *rest, **more: create(f, tiny(inputs), *rest, **more)

@@ -99,7 +99,7 @@ def test_a_table_from_another_machine_prices_a_search(cluster, tmp_path, monkeyp
     command("--check", tmp_path / "run")
     assert f"{result.best.latency:.3g} ms by the run's table" in capsys.readouterr().out
 
-    with pytest.raises(RaynasError, match=r"another space.* 1x8x8 in 10 classes"):
+    with pytest.raises(RaynasError, match=r"another space.* 1x8x8 and 10 outputs"):
         raynas.search(chain, "digits", out=tmp_path / "new", scale={"depth": 3}, **settings)
     del times["2=k3"]
     file.write_text(json.dumps(table | {"milliseconds": times}))

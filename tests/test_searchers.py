@@ -13,12 +13,12 @@ from raynas.space.limits import Feasible, Limits
 from raynas.space.shrunk import Shrunk
 
 
-def nsga2(*problem):
-    return NSGA2Search(SearchProblem(*problem, objectives=2, population=10))
+def nsga2(*problem, **options):
+    return NSGA2Search(SearchProblem(*problem, **options, objectives=2, population=10))
 
 
-def at_random(*problem):
-    return RandomSearch(SearchProblem(*problem))
+def at_random(*problem, **options):
+    return RandomSearch(SearchProblem(*problem, **options))
 
 
 def guided(feasible, rng):

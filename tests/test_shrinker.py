@@ -67,7 +67,9 @@ def test_where_small_paths_truly_win_the_space_shrinks_and_keeps_them(objectives
     truth = 0.5 - 0.002 * MACS + 0.02 * WORTH
     _, reasons, kept = shrunk_by(truth, objectives=objectives)
     assert reasons[0] and not any(reasons[1:])
-    assert kept.mean() < 0.15 and kept[np.argsort(-truth)[:65]].mean() > 0.9
+    # With a cost objective every band of cost keeps its own share, so fewer small paths stay.
+    best = np.argsort(-truth)[: 20 if objectives else 65]
+    assert kept.mean() < 0.15 and kept[best].mean() > 0.9
 
 
 def test_size_counts_where_the_supernet_underrates_it_unless_it_is_traded():

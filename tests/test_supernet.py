@@ -111,7 +111,10 @@ def edge(**options):
     ("layers", "message"),
     [
         (lambda: [Choice(a=nn.Identity(), b=nn.AvgPool2d(2))], "'b' of choice '0' .* 1x4x4.*1x8x8"),
-        (lambda: [Choice(a=nn.Identity(), b=nn.Conv2d(3, 1, 1))], "'b' .* fails on a 1x8x8 image"),
+        (
+            lambda: [Choice(a=nn.Identity(), b=nn.Conv2d(3, 1, 1))],
+            "'b' .* fails on an input of 1x8x8",
+        ),
         (lambda: [nn.Identity()], "nothing to search"),
         (lambda: [Choice()], "at least one option"),
         (lambda: [Choice([nn.Identity()])], "need names"),

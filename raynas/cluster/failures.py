@@ -3,7 +3,7 @@
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RaySystemError, RayTaskError
 
 from raynas.errors import RaynasError
 
@@ -24,6 +24,10 @@ def fetch(reference: Any) -> Any:
         cause = error.cause
         if isinstance(cause, RaynasError):
             raise cause from None
+        if isinstance(cause, RaySystemError) and isinstance(cause.client_exc, ImportError):
+            raise RaynasError(
+                f"a worker lacks code that it was sent: {cause.client_exc}"
+            ) from error
         if isinstance(cause, ConnectionError | RayError):  # it lost a peer, or its weights
             raise Lost(_last_line(cause)) from error
         raise RaynasError(f"a worker failed with {cause!r}") from error

@@ -167,8 +167,8 @@ class Shrinker:
         return trends[-1] > trends[-2] + _TREND_NOISE
 
     def _weight_of_size(self, trend: float) -> float:
-        """Return the trend, raised towards `size_weight` as far as large paths clearly lead."""
-        evidence = min(trend / (2 * _TREND_NOISE), 1)
+        """Return the trend, raised towards `size_weight` if large paths lead beyond noise."""
+        evidence = min(trend / _TREND_NOISE, 1)
         return max(trend, evidence * self._rule.shrinking.size_weight) if trend > 0 else trend
 
     def _add(self, voter: Discriminator) -> None:

@@ -120,7 +120,7 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> tuple[Te
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the fp32 mean and biased variance of each channel of [images, channels, ...]."""
+    """Return each channel's mean and biased variance, in at least fp32. Channels are on axis 1."""
     if torch.compiler.is_compiling():  # in a form that it can fuse
         return torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)[::-1]
     channels, groups = x.shape[1], 1
@@ -128,7 +128,8 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
         # With few channels torch's kernel leaves its vectors empty, so rows hold several pixels.
         groups = gcd(x.numel() // channels, 1 << (_ROW // channels).bit_length() >> 1 or 1)
         x = pixels.view(-1, groups * channels)
-    scratch = torch.zeros(2, groups * channels, device=x.device)  # makes the kernel answer in fp32
+    exact = torch.promote_types(x.dtype, torch.float32)  # the kernel answers in the scratch's type
+    scratch = torch.zeros(2, groups * channels, dtype=exact, device=x.device)
     means, variances = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
     between, mean = torch.var_mean(means.view(groups, channels), 0, correction=0)
     return mean, variances.view(groups, channels).mean(0) + between

@@ -26,7 +26,7 @@ def suits_onednn(x: Tensor, dtype: torch.dtype) -> bool:
         and x.ndim == 4
         and x.stride(1) == 1
         and torch.backends.mkldnn.is_available()
-        and (dtype == torch.float32 or cpu_has_bf16())
+        and (dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16()))
     )
 
 

@@ -47,7 +47,7 @@ class Plan:
         seconds["starting and finishing"] = pace.start
         for stage in self.stages:
             for work, spent in stage.estimate(self, pace).items():
-                seconds[work] += spent
+                seconds[work] += float(spent)
         return seconds
 
     def describe(self) -> str:
