@@ -63,11 +63,8 @@ class Display(Progress):
             self.say(
                 f"Metric: {metric.title}; {'higher' if metric.sign > 0 else 'lower'} is better"
             )
-        ranges = dict(
-            zip(
-                space.cost_names, zip(feasible.smallest, feasible.largest, strict=True), strict=True
-            )
-        )
+        ends = zip(feasible.smallest, feasible.largest, strict=True)
+        ranges = dict(zip(space.cost_names, ends, strict=True))
         text = " to ".join(map(format_quantity, ranges["macs"])) + " MACs"
         if inputs.latency:
             times = " to ".join(f"{end / UNITS[LATENCY]:.3g}" for end in ranges[LATENCY])

@@ -49,7 +49,9 @@ class Record:
         return sum(map(len, self.scores.values()))
 
     def rows(self, step: int, paths: Sequence[SpacePath]) -> list[Inherited]:
-        costs = pa.table(self.space.columns(paths)).to_pylist()
+        columns = self.space.columns(paths)
+        values = zip(*(column.tolist() for column in columns.values()), strict=True)
+        costs = [dict(zip(columns, row, strict=True)) for row in values]
         return [
             Inherited(self.space.architecture(path), self.scores[step][path], cost, step)
             for path, cost in zip(paths, costs, strict=True)

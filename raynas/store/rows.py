@@ -81,7 +81,8 @@ class Tables:
             columns["file"] = pa.array([row.file for row in finalists], pa.string())
         elif extra:
             steps = [row.step for row in rows if isinstance(row, Inherited)]
-            running = [[self.metric.sign * x for x in row.score.running] for row in rows]
+            sign = self.metric.sign
+            running = [[sign * x for x in row.score.running] for row in rows]
             columns["step"] = pa.array(steps, pa.int64())
             columns["trail"] = pa.array(running, pa.list_(pa.float64()))
         return pa.table(columns)
