@@ -294,6 +294,7 @@ def test_map_pc_darts_on_two_ranks_resumes_and_reports(prior, tmp_path, monkeypa
         return train(self, paths, together)
 
     monkeypatch.setattr(Workers, "train", interrupt)
+    monkeypatch.setattr("raynas.pipeline.stages.stage._CALL_SECONDS", 0)  # one step a call
     with pytest.raises(KeyboardInterrupt):
         raynas.search(kept_cell, "digits", out=tmp_path / "b", **settings)
     monkeypatch.undo()
