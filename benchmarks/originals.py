@@ -111,18 +111,23 @@ def count_macs(model, resolution):
     return counter.get_total_flops() // 2
 
 
+def prefers_bf16(model):
+    """On an EPYC core, bf16 trains ResNet-18 1.3x to 2x as fast, and MobileNetV3 0.5x to 0.7x."""
+    return all(each.groups == 1 for each in model.modules() if isinstance(each, torch.nn.Conv2d))
+
+
 @torch.no_grad()
-def predict(model, images, resolution=None, bf16=True):
+def predict(model, images, resolution=None):
     model.eval().to(memory_format=torch.channels_last)
     chunks = np.split(images, range(64, len(images), 64))
-    with torch.autocast("cpu", enabled=bf16):
+    with torch.autocast("cpu", enabled=prefers_bf16(model)):
         return torch.cat([model(resize(normalise(chunk), resolution)) for chunk in chunks]).float()
 
 
-def accuracy(model, split, resolution=None, bf16=True):
+def accuracy(model, split, resolution=None):
     """Return a percentage."""
     images, labels = split
-    guesses = predict(model, images, resolution, bf16).argmax(1).numpy()
+    guesses = predict(model, images, resolution).argmax(1).numpy()
     return round(100 * float((guesses == labels).mean()), 2)
 
 
@@ -150,7 +155,7 @@ def fine_tune(
 
     `teacher(step, rows, inputs)` gives the logits to distil from.
     """
-    start = time.process_time()
+    start, bf16 = time.process_time(), prefers_bf16(model)
     model.train().to(memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
     for step, (rows, inputs, labels) in enumerate(batches(split, batch, seed)):
@@ -159,7 +164,7 @@ def fine_tune(
             break
         factor = min(done / RAMP, (1 + math.cos(math.pi * done)) / 2)
         optimiser.param_groups[0]["lr"] = rate * factor
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu", enabled=bf16):
             logits = model(resize(inputs, resolution)).float()
         if teacher:
             targets = teacher(step, rows, inputs)
