@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raynas import sliced as sliced
     from raynas import tune as tune
     from raynas import zoo as zoo
     from raynas.api import dry_run as dry_run
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
     from raynas.exports.loading import load_network as load_network
     from raynas.exports.writing import export as export
     from raynas.priors import make_prior as make_prior
+    from raynas.pruning.elastic import elastic as elastic
     from raynas.searchers.protocol import Searcher as Searcher
     from raynas.searchers.protocol import SearchProblem as SearchProblem
     from raynas.supernet.cell import Cell as Cell
     from raynas.supernet.cell import Zero as Zero
     from raynas.supernet.choice import Choice as Choice
+    from raynas.supernet.dim import Dim as Dim
     from raynas.supernet.supernet import Supernet as Supernet
     from raynas.tasks.task import Task as Task
 
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Cell": "supernet.cell",
     "Choice": "supernet.choice",
+    "Dim": "supernet.dim",
     "RaynasError": "errors",
     "SearchProblem": "searchers.protocol",
     "Searcher": "searchers.protocol",
@@ -39,6 +43,7 @@ _HOMES = {
     "Zero": "supernet.cell",
     "connect": "cluster.start",
     "dry_run": "api",
+    "elastic": "pruning.elastic",
     "evaluate": "evaluation",
     "export": "exports.writing",
     "load": "api",
@@ -54,7 +59,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("tune", "zoo"):
+    if name in ("sliced", "tune", "zoo"):
         return import_module(f"raynas.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'raynas' has no attribute {name!r}")

@@ -40,7 +40,8 @@ def search(
         result = raynas.search("nasbench201", "photos/", limits={"macs": 50e6}, out="runs/a")
 
     Args:
-        space: A built-in space's name, a function `(channels, classes) -> nn.Module`, or a module.
+        space: A built-in space's name, "timm:NAME", a function `(channels, classes) -> nn.Module`,
+            or a module, such as one from `raynas.elastic`.
         data: Class folders, Parquet, a name such as "digits", `(images, labels)`, a torch
             `Dataset`, or the `data` settings with any of these as their `source`. Or your own
             loaders or data sets of any kind, as `{"train": ..., "validation": ..., "test": ...}`.
@@ -48,7 +49,7 @@ def search(
         out: A new folder for the run, on disk or at any `pyarrow.fs` URI.
         address: A Ray cluster. Default: the connected one, or a private one on this machine.
         progress: Show progress on standard error.
-        settings: Any other setting, such as `training={"epochs": 20}`.
+        settings: Any other setting, such as `training={"epochs": 20}` or `teacher=module`.
     """
     parsed, passed = parse_request(space, data, settings | {"task": task})
     return start(parsed, out, passed, address=address, progress=progress)
@@ -80,14 +81,21 @@ def parse_request(
 ) -> tuple[Settings, Passed]:
     """Return the settings that the arguments of `search` stand for, and the objects among them."""
     data, examples = separate_data(data)
-    values = merged({name: value for name, value in settings.items() if name != "task" or value})
+    values = merged(
+        {
+            name: value
+            for name, value in settings.items()
+            if name not in ("task", "teacher") or value is not None
+        }
+    )
     task, searcher = values.get("task"), _searcher_in(values)
     if not isinstance(task, Task | str | None):
         raise RaynasError(
             f"task is a {type(task).__name__}; give raynas.Task(loss=..., metric=...)"
         )
     parsed = parse_settings(values, {"data": data, "space": space_name(space)})
-    return parsed, Passed(space, examples, values.get("objectives", ()), task, searcher)
+    objectives, teacher = values.get("objectives", ()), values.get("teacher")
+    return parsed, Passed(space, examples, objectives, task, searcher, teacher)
 
 
 def _searcher_in(settings: Mapping[str, Any]) -> Any:
@@ -146,6 +154,7 @@ def search_from(
     out: Location,
     data: Any = None,
     task: Task | None = None,
+    teacher: Any = None,
     address: str | None = None,
     progress: bool = True,
     **settings: Any,
@@ -155,13 +164,13 @@ def search_from(
         raynas.search_from("runs/a", limits={"macs": 20e6}, out="runs/b")
 
     Args:
-        space, data, task: As for `resume`.
+        space, data, task, teacher: As for `resume`.
         settings: New `limits`, `objectives`, `latency`, `search`, `confirm`, `scoring`, `cluster`.
     """
     Run.check_vacant(out)
     display = Display(progress)
     data, examples = separate_data(data)
-    result = load(run, space, data=examples, task=task)
+    result = load(run, space, data=examples, task=task, teacher=teacher)
     passed = replace(
         result.passed,
         objectives=settings.get("objectives", result.passed.objectives),
@@ -180,22 +189,25 @@ def retrain(
     space: SpaceLike | None = None,
     data: Any = None,
     task: Task | None = None,
+    teacher: Any = None,
     address: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Result:
     """Train one architecture of a finished run's space to the end, from its initial weights.
 
+    Inside a pretrained model, it starts from the trained supernet's weights.
+
     The result's `best` is the trained network. If it is interrupted, the same call resumes it.
 
     Args:
         architecture: Any, also as text or a file, or a number on the front. Default: the best's.
         out: A folder for the retraining, which is a run itself. Default: within the run's.
-        space, data, task: As for `resume`.
+        space, data, task, teacher: As for `resume`.
         settings: Changed `training`, `scale`, `data.size`, `cluster` or `seed`.
     """
     data, examples = separate_data(data)
-    result, display = load(run, space, data=examples, task=task), Display(progress)
+    result, display = load(run, space, data=examples, task=task, teacher=teacher), Display(progress)
     if isinstance(architecture, str):
         architecture = derived.read_architecture(architecture, result.supernet.space)
     elif not isinstance(architecture, Mapping):
@@ -224,6 +236,7 @@ def resume(
     *,
     data: Any = None,
     task: Task | None = None,
+    teacher: Any = None,
     objectives: Iterable[Any] = (),
     searcher: Any = None,
     cluster: Mapping[str, Any] | None = None,
@@ -235,11 +248,11 @@ def resume(
     Args:
         space: Needed only if the run's space has no import path.
         data: Needed only if it has moved, or was passed from Python.
-        task, objectives, searcher: Needed only if they were passed as objects without one.
+        task, teacher, objectives, searcher: Needed only if they were passed as objects without one.
         cluster: Changed `cluster` settings. Other trainers, threads or devices round differently.
     """
     data, examples = separate_data(data)
-    passed = Passed(space, examples, objectives, task, searcher)
+    passed = Passed(space, examples, objectives, task, searcher, teacher)
     return _continue(
         Folder(run), {"cluster": cluster or {}, "data": data}, passed, address, progress
     )
@@ -251,15 +264,16 @@ def load(
     *,
     data: Any = None,
     task: Task | None = None,
+    teacher: Any = None,
 ) -> Result:
     """Return the result of a finished run.
 
-    `space` is needed only if it has no import path, and `data` and `task` only to score again with
-    ones that were passed from Python.
+    `space` is needed only if it has no import path, and `data`, `task` and `teacher` only to score
+    again with ones that were passed from Python.
     """
     if not isinstance(run, Result):
-        return Result(Run.open(run), Passed(space, data, task=task))
-    given = {"space": space, "data": data, "task": task}
+        return Result(Run.open(run), Passed(space, data, task=task, teacher=teacher))
+    given = {"space": space, "data": data, "task": task, "teacher": teacher}
     return Result(run.run, replace(run.passed, **{n: x for n, x in given.items() if x is not None}))
 
 

@@ -14,3 +14,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if nearest := get_close_matches(str(name).lower(), known, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(known)}"
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's text, or its name if it has none."""
+    return (str(error).strip() or repr(error)).splitlines()[0]

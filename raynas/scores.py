@@ -21,6 +21,7 @@ class Score(NamedTuple):
         loss: It breaks ties in merit, and is infinite if the network gave NaN.
         running: The merit after each eighth of the examples, as far as they were seen.
         objectives: The values of the user's own objectives.
+        divergence: From the teacher's outputs, in a search inside a pretrained model.
     """
 
     merit: float
@@ -28,6 +29,14 @@ class Score(NamedTuple):
     loss: float
     running: tuple[float, ...] = ()
     objectives: tuple[float, ...] = ()
+    divergence: float | None = None
+
+    @property
+    def promise(self) -> float:
+        """What a search maximises. A divergence has far less noise than a metric, so it leads."""
+        if self.divergence is None or not math.isfinite(self.merit):
+            return self.merit
+        return -self.divergence
 
     @property
     def is_partial(self) -> bool:

@@ -70,9 +70,18 @@ def _front_table(result: "Result") -> Any:
             *(f"{getattr(network, name):.3g}ms" for name in timed),
             *(f"{value:.4g}" for value in network.objectives.values()),
             network.weights,
-            " ".join(network.architecture.values()),
+            _options(network.architecture, result.settings.is_pretrained),
         )
     return table
+
+
+def _options(architecture: dict[str, str], is_pretrained: bool) -> str:
+    """A pretrained model's dozens of widths are left to the report."""
+    options = list(architecture.values())
+    if not is_pretrained:
+        return " ".join(options)
+    facts = [f"{architecture['resolution']} pixels high"] if "resolution" in architecture else []
+    return ", ".join([*facts, f"{options.count('skip')} blocks skipped"])
 
 
 def show_likeliest(architectures: list[tuple[dict[str, str], float]]) -> None:

@@ -41,7 +41,7 @@ def search(
         str | None, Option("--from", help="A finished run, whose supernet is searched again.")
     ] = None,
     limit: Annotated[
-        list[str] | None, Option(help="macs=50M, params=1M or latency=5ms. Repeatable.")
+        list[str] | None, Option(help="macs=50M, macs=25%, params=1M or latency=5ms. Repeatable.")
     ] = None,
     objective: Annotated[
         list[str] | None,
@@ -58,7 +58,9 @@ def search(
         ),
     ] = None,
     prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
-    epochs: Annotated[int | None, Option(help="Of supernet training. Default: 60.")] = None,
+    epochs: Annotated[
+        int | None, Option(help="Of supernet training. Default: 60, or 9 if pretrained.")
+    ] = None,
     time: Annotated[
         str | None, Option(help="For the whole search, such as 20m, in place of --epochs.")
     ] = None,

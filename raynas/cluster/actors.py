@@ -14,7 +14,8 @@ from torch import nn
 
 from raynas.cluster.layout import ClusterSettings
 from raynas.data.splits import TRAIN
-from raynas.discriminator.shrinker import Rule, Shrinker
+from raynas.discriminator.ordered import OrderedShrinker, shrinker_for
+from raynas.discriminator.shrinker import Rule
 from raynas.engine.device import Arrays, Precision, choose_precision, dedicate_process
 from raynas.engine.exchange import Rendezvous, host_rendezvous, join_group
 from raynas.engine.faults import watching_for_hangs
@@ -53,7 +54,11 @@ class Abilities(NamedTuple):
 
 class EvaluationActor:
     def __init__(
-        self, cargo: Cargo, cluster: ClusterSettings, scoring: ScoringSettings | None = None
+        self,
+        cargo: Cargo,
+        cluster: ClusterSettings,
+        scoring: ScoringSettings | None = None,
+        original: Arrays | None = None,
     ) -> None:
         assert cluster.threads
         dedicate_process(cluster.threads)
@@ -61,7 +66,7 @@ class EvaluationActor:
         self._problem: Problem = ray.get(cargo.problem)
         self._device = torch.device(cluster.device)
         if scoring:
-            self._set_up(scoring)
+            self._set_up(scoring, original)
 
     def ready(self) -> None:
         pass
@@ -70,10 +75,13 @@ class EvaluationActor:
         with watching_for_hangs(self._hang_seconds):
             return work.run(self._bench, paths)
 
-    def _set_up(self, scoring: ScoringSettings) -> None:
+    def _set_up(self, scoring: ScoringSettings, original: Arrays | None) -> None:
         splits = self._cargo.splits
         self._bench = Bench(
-            self._problem, scoring, self._device, lambda kind: ray.get(splits[kind])
+            self._problem.taught_by(original),
+            scoring,
+            self._device,
+            lambda kind: ray.get(splits[kind]),
         )
 
 
@@ -106,12 +114,16 @@ class SupernetActor(EvaluationActor):
         seed: int,
         step: int,
         state: Arrays,
+        first: int,
+        original: Arrays | None,
     ) -> None:
-        self._set_up(scoring)
+        vars(self).pop("_trainer", None)  # so that two are never in memory at once
+        self._set_up(scoring, original)
         network, trainer = ray.get(self._cargo.trainee)
         examples, task = self._bench.split(TRAIN), self._problem.task
         self._trainer: Trainer = trainer(network, examples, training, seed, self._device, task)
-        self._trainer.group = self._group
+        self._trainer.group, self._trainer.first = self._group, first
+        self._trainer.teacher = self._bench.teacher
         self._trainer.load(step, state)
 
     def train(self, paths: Sequence[SpacePath | None], together: int) -> tuple[float, list[str]]:
@@ -133,7 +145,7 @@ class DiscriminatorActor:
 
     def __init__(self, space: Space, rule: Rule) -> None:
         torch.set_num_threads(1)
-        self._shrinker = Shrinker(space, rule)
+        self._shrinker = shrinker_for(space, rule)
         self._scores: dict[int, dict[SpacePath, Score]] = defaultdict(dict)
 
     def collect(self, step: int, scores: dict[SpacePath, Score]) -> None:
@@ -148,3 +160,7 @@ class DiscriminatorActor:
 
     def votes(self, paths: ArrayLike) -> np.ndarray:
         return self._shrinker.votes(paths)
+
+    def members(self) -> np.ndarray:
+        assert isinstance(self._shrinker, OrderedShrinker)
+        return self._shrinker.members

@@ -43,6 +43,10 @@ class RemoteDiscriminator:
             return np.zeros(len(self._arguments[0].rows(paths)))
         return self._call(lambda actor: actor.votes.remote(paths))
 
+    def members(self) -> np.ndarray:
+        """Return the paths that make up a pretrained model's shrunk space."""
+        return self._call(lambda actor: actor.members.remote())
+
     def close(self) -> None:
         if self._actor:
             ray.kill(self._actor)

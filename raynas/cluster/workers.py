@@ -64,19 +64,25 @@ class Workers:
         seed: int,
         step: int,
         state: Arrays,
+        first: int = 0,
+        original: Arrays | None = None,
     ) -> None:
-        """Set the trainers to a step, and only then allow evaluators, which could displace them."""
-        cluster, shared = self._cluster, ray.put(state)
-        fetch_all(
-            [t.configure.remote(training, scoring, seed, step, shared) for t in self.trainers]
-        )
+        """Set the trainers to a step, and only then allow evaluators, which could displace them.
+
+        Args:
+            first: The step at which the schedule of `training` begins.
+            original: The weights of a fine-tuned pretrained model, to distil from.
+        """
+        cluster, teacher = self._cluster, ray.put(original)
+        course = training, scoring, seed, step, ray.put(state), first, teacher
+        fetch_all([trainer.configure.remote(*course) for trainer in self.trainers])
         evaluator = ray.remote(EvaluationActor).options(
             **cluster.resources(cluster.evaluators_per_gpu)
         )
         self.pool.stop()
         self.pool = Pool(
             self.trainers,
-            partial(evaluator.remote, self._cargo, cluster, scoring),
+            partial(evaluator.remote, self._cargo, cluster, scoring, teacher),
             cluster.min_evaluators,
             partial(cluster.most_evaluators, len(self.trainers)),
             cluster.idle_seconds,

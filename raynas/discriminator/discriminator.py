@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.adam import adam
 
@@ -84,31 +84,36 @@ class Discriminator:
         return lambda: discriminator_loss(self.model(codes), labels, self._settings.ranking_weight)
 
     def _minimise(self, loss: Callable[[], Tensor]) -> None:
-        """Minimise the loss by Adam on a cosine schedule.
+        minimise(self.model, loss, self._settings.steps, rate=0.01, decay=0.003)
 
-        This calls the function, because the optimiser class would take 2 s to import its compiler.
-        """
-        weights = list(self.model.parameters())
-        steps = self._settings.steps
-        means = [torch.zeros_like(weight) for weight in weights]
-        squares = [torch.zeros_like(weight) for weight in weights]
-        counts = [torch.zeros(()) for _ in weights]
-        for step in range(steps):
-            gradients = [g.contiguous() for g in torch.autograd.grad(loss(), weights)]
-            with torch.no_grad():
-                adam(
-                    list(weights),
-                    gradients,
-                    means,
-                    squares,
-                    [],
-                    counts,
-                    fused=True,
-                    lr=0.01 * (1 + math.cos(math.pi * step / steps)) / 2,
-                    weight_decay=0.003,
-                    beta1=0.9,
-                    beta2=0.999,
-                    eps=1e-8,
-                    amsgrad=False,
-                    maximize=False,
-                )
+
+def minimise(
+    model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, decay: float
+) -> None:
+    """Minimise the loss by Adam on a cosine schedule.
+
+    This calls the function, because the optimiser class would take 2 s to import its compiler.
+    """
+    weights = list(model.parameters())
+    means = [torch.zeros_like(weight) for weight in weights]
+    squares = [torch.zeros_like(weight) for weight in weights]
+    counts = [torch.zeros(()) for _ in weights]
+    for step in range(steps):
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss(), weights)]
+        with torch.no_grad():
+            adam(
+                list(weights),
+                gradients,
+                means,
+                squares,
+                [],
+                counts,
+                fused=True,
+                lr=rate * (1 + math.cos(math.pi * step / steps)) / 2,
+                weight_decay=decay,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+            )

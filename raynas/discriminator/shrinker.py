@@ -21,8 +21,8 @@ _TREND_NOISE = 0.1  # the standard error of a rank correlation over a hundred pa
 
 
 class ShrinkingSettings(Section):
-    warmup: float = Field(default=0.5, gt=0, lt=1)
-    """The share of the training steps that come before the first discriminator."""
+    warmup: float = Field(default=0.5, ge=0, lt=1)
+    """The share of the training steps before the first discriminator. If pretrained, 0."""
     stages: PositiveInt = 4
     """T of Algorithm 1: the number of discriminators."""
     paths: int = Field(default=100, ge=2)
@@ -52,6 +52,7 @@ class Rule:
     limits: Limits
     traded: str | None  # the cost whose cheap end the front needs
     seed: int
+    budgets: int = 0  # the most at which a pretrained model is searched, or 0 for any other space
 
     def costs(self, space: Space, paths: ArrayLike) -> np.ndarray:
         """Return the cost by which paths are put in bands."""

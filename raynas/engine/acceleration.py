@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas.engine.graphs import Forward, Graphs, layout
+from raynas.errors import first_line
 from raynas.supernet.cell import Cell
 from raynas.supernet.choice import Choice
 from raynas.supernet.inputs import Example
@@ -113,7 +114,7 @@ class Accelerator:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a fault of the unit's own is raised again when it runs eagerly
-            self._note(unit, what, (str(error).strip() or repr(error)).splitlines()[0])
+            self._note(unit, what, first_line(error))
 
     def _note(self, unit: nn.Module, what: str, reason: str) -> None:
         name = self._names.get(unit) or "a fixed part"

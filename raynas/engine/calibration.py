@@ -9,14 +9,17 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from raynas.engine.device import compute_type
-from raynas.engine.frozen import ACTIVATIONS, Frozen, scale_and_activate, suits_onednn
+from raynas.engine.frozen import ACTIVATIONS, Frozen, can_fold, scale_and_activate, suits_onednn
+from raynas.engine.wiring import Fold
 from raynas.private.torch import CONVOLVE, BatchNorm, has_forward_hooks
 from raynas.supernet.freezing import is_frozen
 from raynas.supernet.overrides import Overrides
+from raynas.supernet.slicing import kind_of, write
 
-_WORDS = ("same", "valid")  # paddings that oneDNN's operators do not take
 _ROW = 256  # values that a CPU reduces side by side
 
 
@@ -29,18 +32,29 @@ class Calibration:
     """Measures and folds the batch norms of a network in evaluation mode, through `overrides`.
 
     If it is `replayed`, by the compiler or as CUDA graphs, all of its state stays in tensors.
+    Layers are folded where an `nn.Sequential` holds them side by side, and where `folds` says so.
     """
 
-    def __init__(self, network: nn.Module, replayed: bool = False) -> None:
+    def __init__(
+        self, network: nn.Module, replayed: bool = False, folds: Sequence[Fold] = ()
+    ) -> None:
         self.is_measuring, self._replayed = False, replayed
         self._measured: dict[BatchNorm, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._folded: dict[nn.Module, dict[Hashable, Frozen]] = defaultdict(dict)  # by norm
+        self._wired = {fold.conv for fold in folds}
+        self._applied: nn.Module | None = None  # the activation whose work has just been done
         self.overrides: Overrides = {}
         for module in network.modules():
             if is_plain_sequence(module):
                 self.overrides[module, "forward"] = partial(_in_turn, self._fuse(list(module)))
             elif isinstance(module, BatchNorm):
                 self.overrides[module, "forward"] = partial(self._normalise, module, module.forward)
+        for conv, norm, activation in folds:
+            fused = partial(self._conv_norm, conv, norm, activation or nn.Identity())
+            self.overrides[conv, "forward"] = fused
+            self.overrides[norm, "forward"] = partial(self._rest_of, norm, activation)
+            if activation:
+                self.overrides[activation, "forward"] = partial(self._activate, activation)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -63,6 +77,18 @@ class Calibration:
         self._measure(norm, x)
         return forward(x)
 
+    def _rest_of(self, norm: nn.Module, activation: nn.Module | None, x: Tensor) -> Tensor:
+        """Run what a folded norm does besides normalising. A subclass may hold an activation."""
+        self._applied = activation
+        if kind_of(norm) is nn.BatchNorm2d:
+            return x
+        with _WithoutBatchNorm():
+            return type(norm).forward(norm, x)
+
+    def _activate(self, activation: nn.Module, x: Tensor) -> Tensor:
+        is_applied, self._applied = self._applied is activation, None
+        return x if is_applied else type(activation).forward(activation, x)
+
     def _measure(self, norm: BatchNorm, x: Tensor) -> None:
         if not self.is_measuring:
             return
@@ -77,10 +103,9 @@ class Calibration:
     def _fuse(self, layers: list[nn.Module]) -> list[Callable[[Any], Any]]:
         fused: list[Callable[[Any], Any]] = []
         while layers:
-            kinds = [None if has_forward_hooks(layer) else type(layer) for layer in layers[:3]]
+            kinds = [None if has_forward_hooks(layer) else kind_of(layer) for layer in layers[:3]]
             conv = layers[0]
-            plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
-            if plain and kinds[:2] == [nn.Conv2d, nn.BatchNorm2d] and conv.padding not in _WORDS:
+            if can_fold(conv) and kinds[1:2] == [nn.BatchNorm2d] and conv not in self._wired:
                 count = 3 if kinds[-1] in ACTIVATIONS else 2
                 activation = layers[2] if count == 3 else nn.Identity()
                 fused.append(partial(self._conv_norm, conv, layers[1], activation))
@@ -91,10 +116,10 @@ class Calibration:
 
     def _conv_norm(self, conv: Any, norm: Any, activation: nn.Module, x: Tensor) -> Tensor:
         if self.is_measuring:
-            x = conv(x)
-            if self._replayed or not suits_onednn(x, x.dtype):
-                return activation(norm(x))
+            x = nn.Conv2d.forward(conv, x)
             self._measure(norm, x)
+            if self._replayed or not suits_onednn(x, x.dtype):
+                return activation(nn.BatchNorm2d.forward(norm, x))
             return scale_and_activate(x, *_as_line(norm), activation)
         if self._replayed:
             return activation(getattr(conv, CONVOLVE)(x, *_fold(conv, norm, compute_type(x))))
@@ -102,6 +127,11 @@ class Calibration:
         if key not in made:
             made[key] = Frozen(conv, *_fold(conv, norm, compute_type(x)), activation, x)
         return made[key](x)
+
+
+class _WithoutBatchNorm(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is functional.batch_norm else func(*args, **(kwargs or {}))
 
 
 def _as_line(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
@@ -136,9 +166,8 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _set_statistics(norm: BatchNorm, mean: Tensor, variance: Tensor) -> None:
-    assert norm.running_mean is not None and norm.running_var is not None
-    norm.running_mean.copy_(mean)
-    norm.running_var.copy_(variance)
+    write(norm, "running_mean", mean)
+    write(norm, "running_var", variance)
 
 
 def _in_turn(layers: Sequence[Callable[[Any], Any]], x: Any) -> Any:

@@ -1,13 +1,14 @@
 """A convolution whose weights no longer change, with the activation that follows it."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from raynas.engine.kernels import without_rim
-from raynas.private.torch import cpu_has_bf16, onednn_convolution, onednn_weight
+from raynas.private.torch import cpu_has_bf16, has_forward_hooks, onednn_convolution, onednn_weight
+from raynas.supernet.slicing import kind_of
 
 # How oneDNN is told to apply each as it writes the convolution's output, where it costs nothing.
 ACTIVATIONS: dict[type, tuple[str, list[float], str]] = {
@@ -17,6 +18,12 @@ ACTIVATIONS: dict[type, tuple[str, list[float], str]] = {
     nn.Hardswish: ("hardswish", [], ""),
     nn.SiLU: ("swish", [], ""),
 }
+
+
+def can_fold(conv: nn.Module) -> TypeGuard[nn.Conv2d]:
+    """Return whether it is a plain convolution, with a padding that oneDNN's operators take."""
+    is_plain = kind_of(conv) is nn.Conv2d and not has_forward_hooks(conv)
+    return is_plain and conv.padding_mode == "zeros" and conv.padding not in ("same", "valid")
 
 
 def suits_onednn(x: Tensor, dtype: torch.dtype) -> bool:

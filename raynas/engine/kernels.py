@@ -3,7 +3,7 @@
 import copy
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from raynas.engine.device import compute_type
 from raynas.networks.blocks import ChannelSplit
 from raynas.private.torch import CONVOLVE, convolve
 from raynas.supernet.overrides import Overrides
+from raynas.supernet.slicing import kind_of
 
 
 def faster_kernels(network: nn.Module) -> Overrides:
@@ -26,8 +27,8 @@ def faster_kernels(network: nn.Module) -> Overrides:
             faster[m, "forward"] = partial(_average_all, m)
         elif type(m) is ChannelSplit:
             faster[m, "forward"] = partial(_deal, m)
-        elif type(m) is nn.Conv2d and m.dilation == (1, 1) and m.padding_mode == "zeros":
-            faster[m, CONVOLVE] = partial(_convolve, m)
+        elif kind_of(m) is nn.Conv2d and m.dilation == (1, 1) and m.padding_mode == "zeros":
+            faster[m, CONVOLVE] = partial(_convolve, cast(nn.Conv2d, m))
         elif type(m) is nn.Conv2d and _is_dilated_depthwise(m):
             dense = copy.copy(m)
             dense.dilation = dense.stride = (1, 1)

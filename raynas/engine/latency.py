@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+import scipy
 import torch
 from pydantic import (
     BaseModel,
@@ -24,6 +25,7 @@ from torch import nn
 from raynas.errors import RaynasError
 from raynas.schema import Section, explain
 from raynas.seeds import stream
+from raynas.space.diagram import ALWAYS
 from raynas.space.limits import Feasible
 from raynas.space.space import LATENCY, Architecture, Space, as_paths
 from raynas.supernet.inputs import call
@@ -31,7 +33,7 @@ from raynas.supernet.probe import FIXED, meter, scope_names, torch_threads
 from raynas.supernet.supernet import Supernet
 from raynas.trees import to_device
 
-_REFERENCES = 8
+_REFERENCES, _FITTED = 8, 32  # whole networks
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 7, 100  # of one set of timings
 _QUANTILE = 0.25  # other programs only ever add time
 
@@ -54,12 +56,16 @@ class LatencyTable(BaseModel):
     machine: str = "unknown"
     settings: LatencySettings = LatencySettings()
     space_fingerprint: str
-    milliseconds: dict[str, NonNegativeFloat]  # of the fixed part and of each option
+    milliseconds: dict[
+        str, NonNegativeFloat
+    ]  # of the fixed part, and of each option or unit of work
     references: list[tuple[Architecture, PositiveFloat]] = []  # whole networks, timed with them
 
     @classmethod
     def measure(cls, supernet: Supernet, settings: LatencySettings) -> Self:
         """Return a table. Options are timed in place, and whole networks then set the scale."""
+        if supernet.work:
+            return cls._fit(supernet, settings)
         with _bench(supernet, settings) as inputs:
             network = supernet.network.to(settings.device)
             try:
@@ -93,6 +99,39 @@ class LatencyTable(BaseModel):
         return table
 
     @classmethod
+    def _fit(cls, supernet: Supernet, settings: LatencySettings) -> Self:
+        """Widths have too many options to time, so whole networks price each kind of work."""
+        space, rng = supernet.space, stream(0, "latency")
+        feasible = Feasible(space)
+        bounds = np.full((_FITTED, len(space.cost_names)), np.inf)
+        least, most = feasible.smallest[0], feasible.largest[0]
+        bounds[:, 0] = np.geomspace(max(least, most / 32), most, _FITTED)
+        rows = space.fitted(feasible.sample(_FITTED, rng), bounds, rng, grow=True)
+        paths = as_paths(rows)
+        times = np.empty(_FITTED)
+        for group in range(_FITTED // _REFERENCES):  # a few networks in memory, of all sizes
+            some = slice(group, None, _FITTED // _REFERENCES)
+            times[some] = time_networks(
+                supernet, list(map(supernet.extract, paths[some])), settings
+            )
+        amounts = {FIXED: np.ones(_FITTED)} | {
+            kind: Space(space.choices, cost_names=(kind,), products=terms).costs(rows)[:, 0]
+            for kind, terms in supernet.work.items()
+        }
+        shares = np.column_stack(list(amounts.values())) / times[:, None]  # errors are relative
+        scales = shares.max(0)
+        prices = scipy.optimize.nnls(shares / scales, np.ones(_FITTED))[0] / scales
+        return cls(
+            machine=_machine(settings),
+            settings=settings,
+            space_fingerprint=supernet.fingerprint(),
+            milliseconds=dict(zip(amounts, prices.tolist(), strict=True)),
+            references=list(
+                zip(map(space.architecture, paths[some]), times[some].tolist(), strict=True)
+            ),
+        )
+
+    @classmethod
     def read(cls, file: str) -> Self:
         try:
             return cls.model_validate(json.loads(Path(file).expanduser().read_bytes()))
@@ -112,11 +151,19 @@ class LatencyTable(BaseModel):
                 f"of classes; this run has inputs of {supernet.example} and "
                 f"{math.prod(supernet.output_shape[:1])} outputs"
             )
-        if odd := sorted(supernet.scopes.keys() ^ self.milliseconds.keys()):
-            verb = "lacks" if odd[0] in supernet.scopes else "has the unknown option"
+        scopes = {FIXED: ALWAYS} if supernet.work else supernet.scopes
+        known, prices = {*scopes, *supernet.work}, self.milliseconds
+        if odd := sorted(known ^ prices.keys()):
+            verb = "lacks" if odd[0] in known else "has the unknown option"
             raise RaynasError(f"the latency table {verb} {odd[0]!r}")
-        charges = ((when, self.milliseconds[name]) for name, when in supernet.scopes.items())
-        return supernet.space.with_latency(charges)
+        return supernet.space.with_latency(
+            ((when, prices[name]) for name, when in scopes.items()),
+            (
+                term._replace(amounts=(prices[kind] * term.amounts[0],))
+                for kind, terms in supernet.work.items()
+                for term in terms
+            ),
+        )
 
     def is_local(self) -> bool:
         return bool(self.references) and self.machine == _machine(self.settings)

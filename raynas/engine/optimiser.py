@@ -15,6 +15,8 @@ from torch.optim.sgd import sgd
 
 from raynas.errors import RaynasError
 from raynas.schema import Section
+from raynas.supernet.dim import Region
+from raynas.supernet.slicing import compact
 
 MOMENTUM, SQUARES, STEPS = BUFFERS = ("momentum:", "squares:", "steps:")
 _ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01, "decay_vectors": False}
@@ -103,17 +105,34 @@ class Optimiser:
         return gradients
 
     @torch.no_grad()
-    def step(self, gradients: Mapping[str, Tensor], rate: float) -> Tensor:
-        """Update the weights, unless a gradient is NaN or infinite. Return the gradients' norm."""
+    def step(
+        self, gradients: Mapping[str, Tensor], rate: float, regions: Mapping[str, Region] = {}
+    ) -> Tensor:
+        """Update the weights, unless a gradient is NaN or infinite. Return the gradients' norm.
+
+        Of a weight in `regions`, only that part has a gradient, and only that part changes.
+        """
         norm, by_rule = nn.utils.get_total_norm(gradients.values()), defaultdict(list)
         for name in gradients:
             by_rule[self._rules[name]].append(name)
+        kinds = [MOMENTUM] if self._settings.optimiser == "sgd" else [MOMENTUM, SQUARES]
+        tensors: dict[str, Tensor] = {**self.parameters, **self.buffers}
+        parts = {
+            kind + name: compact(tensors[kind + name], index, like=tensors[name])
+            for name, index in regions.items()
+            for kind in ["", *kinds]
+        }
         for (factor, decay), names in by_rule.items():
-            self._update(names, [gradients[name] for name in names], norm, factor * rate, decay)
+            own = [gradients[name] for name in names]
+            self._update(tensors | parts, names, own, norm, factor * rate, decay)
+        for name, index in regions.items():
+            for kind in ["", *kinds]:
+                tensors[kind + name][index] = parts[kind + name]
         return norm
 
     def _update(
         self,
+        tensors: Mapping[str, Tensor],
         names: list[str],
         gradients: list[Tensor],
         norm: Tensor,
@@ -121,10 +140,9 @@ class Optimiser:
         decay: float,
     ) -> None:
         def buffers(kind: str) -> list[Any]:
-            return [self.buffers[kind + name] for name in names]
+            return [tensors[kind + name] for name in names]
 
-        settings = self._settings
-        weights = list[Tensor](map(self.parameters.__getitem__, names))
+        settings, weights = self._settings, buffers("")
         common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "maximize": False}
         # The fused kernels clip and skip by themselves, so the host need not wait for the norm.
         common |= {"fused": True, "found_inf": (~norm.isfinite()).float()}

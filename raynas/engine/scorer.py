@@ -15,21 +15,23 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
 from raynas.data.protocols import Split
-from raynas.engine.calibration import has_batch_norm, is_plain_sequence
+from raynas.engine.calibration import has_batch_norm
 from raynas.engine.device import Arrays, autocast, choose_precision, to_tensors
+from raynas.engine.distillation import Teacher
 from raynas.engine.faults import blaming
 from raynas.engine.objectives import Objective, objective_values
+from raynas.engine.prefixes import Chain, Replay, Stages
 from raynas.engine.racing import Race
 from raynas.engine.speed import EngineSettings, Speedups
+from raynas.engine.wiring import Wiring
 from raynas.errors import RaynasError
-from raynas.private.torch import BatchNorm
 from raynas.scores import Score
 from raynas.space.space import SpacePath
-from raynas.supernet.inputs import Example, call
-from raynas.supernet.supernet import Supernet
+from raynas.supernet.inputs import Example
+from raynas.supernet.supernet import Supernet, may_run_other_code
 from raynas.tasks.classification import Classification
 from raynas.tasks.task import Task
-from raynas.trees import gathered, in_fp32, map_tensors, tensors_in
+from raynas.trees import count_of, gathered, in_fp32, tensors_in
 
 _BLOCK_PIXELS = {"cpu": 2**16, "cuda": 2**24}
 _SMALLEST_BLOCK = 8  # examples; with fewer, Python's time for each layer shows
@@ -71,7 +73,10 @@ class _Prefix:
 
 
 class Scorer:
-    """A score depends only on the weights, the path and the data; `supernet` is never changed."""
+    """A score depends only on the weights, the path and the data; `supernet` is never changed.
+
+    With a `teacher`, a score also has the path's divergence from it.
+    """
 
     def __init__(
         self,
@@ -81,22 +86,31 @@ class Scorer:
         settings: ScoringSettings,
         device: torch.device,
         task: Task | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self._task, self._source = (task or Classification()).to(device), supernet
         self.supernet = copy.deepcopy(supernet).eval().requires_grad_(False)
         self._task.deploy(self.supernet)
         self._device, self._cache_mb = device, settings.cache_mb
         self.precision = choose_precision(settings.precision, device)
-        self._stages, self._choices = _split_into_stages(self.supernet)
-        stages = nn.ModuleList(self._stages)
+        chain, wiring = Chain(self.supernet), None
+        self._stages: Stages = chain
+        if supernet.work or (settings.is_eager and may_run_other_code(supernet.network)):
+            wiring = Wiring(self.supernet, supernet.example)
+            replay = Replay(self.supernet, wiring)
+            self._stages = replay if len(replay.choices) > len(chain.choices) else chain
         self.speedups = Speedups(
-            self.supernet, device, settings, supernet.example, inference=True, stages=stages
+            *(self.supernet, device, settings, supernet.example),
+            inference=True,
+            stages=chain.stages if self._stages is chain else None,
+            wiring=wiring,
         )
 
         # Any first part of this order is spread evenly over the examples, and so over the classes.
         self._order = np.argsort(np.arange(len(validation)) * _GOLDEN % 1)
         size = settings.block or default_block(supernet.example, device.type)
         self._blocks = list(validation[self._order].blocks(size, device))
+        self._taught = [teacher(block.inputs()) for block in self._blocks] if teacher else []
         self._calibrates = has_batch_norm(supernet)
         if self._calibrates:
             self._blocks.insert(0, next(calibration.blocks(len(calibration), device)))
@@ -142,15 +156,18 @@ class Scorer:
 
     def _judge(self, path: SpacePath, blocks: Iterator[Any], race: Race | None) -> Score:
         scoring = self._task.scoring(len(self._order))
-        left = len(self._blocks) - self._calibrates
-        for output, target in blocks:
+        left, divergence = len(self._blocks) - self._calibrates, None
+        for index, (output, target) in enumerate(blocks):
             scoring.update(output, target)
+            if self._taught:
+                own = self._task.divergence(output, self._taught[index], target)
+                divergence = (divergence or 0) + count_of(output) * float(own) / len(self._order)
             left -= 1
             if race and left:
                 score = scoring.score()
                 if verdict := race.verdict(self.supernet.space.canonical(path), score.running):
                     return Score(*verdict, score.loss, score.running)
-        return scoring.score()
+        return scoring.score()._replace(divergence=divergence)
 
     def _with_objectives(
         self, twins: list[SpacePath], blocks: list[Any], objectives: Mapping[str, Objective]
@@ -173,7 +190,7 @@ class Scorer:
         twins = defaultdict(list)
         for path in paths:
             twins[self.supernet.space.canonical(path)].append(path)
-        keys = {p: [[p[choice] for choice in stage] for stage in self._choices] for p in twins}
+        keys = {p: [[p[c] for c in stage] for stage in self._stages.choices] for p in twins}
         order = sorted(twins, key=keys.__getitem__)
         shared = [_common_length(keys[a], keys[b]) for a, b in pairwise(order)]
         stack: list[_Prefix] = []
@@ -203,57 +220,19 @@ class Scorer:
     def _forward(self, stack: list[_Prefix], forks: set[int], index: int) -> Any:
         """Finish a block from the deepest prefix that has it. The first pushes forks that fit."""
         start = next((p for p in reversed(stack) if index < len(p.blocks)), None)
-        # Cached tensors are only ever copied, because a stage may work in place.
-        x = map_tensors(torch.clone, start.blocks[index]) if start else self._blocks[index].inputs()
-        for depth in range(start.depth + 1 if start else 1, len(self._stages) + 1):
-            x = self._stages[depth - 1](x)
-            if index == 0 and depth in forks:
-                size = int(sum(tensor.nbytes for tensor in tensors_in(x)) * self._blocks_over_first)
+        depth, state = (start.depth, start.blocks[index]) if start else (0, None)
+        kept = forks if index == 0 else {prefix.depth for prefix in stack}
+        output, states = self._stages.run(self._blocks[index].inputs, depth, state, kept)
+        for depth, state in states.items():
+            if index == 0:
+                held = sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(state))
+                size = int(held * self._blocks_over_first)
                 if size + sum(prefix.size for prefix in stack) <= self._cache_mb * 2**20:
                     stack.append(_Prefix(depth, size))
             for prefix in stack:
                 if prefix.depth == depth:
-                    prefix.blocks.append(map_tensors(torch.clone, x))
-        return x
-
-
-class _Calling(nn.Module):
-    """Lets a network with several arguments stand in an `nn.Sequential`."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, inputs: Any) -> Any:
-        return call(self.network, inputs)
-
-
-def _split_into_stages(supernet: Supernet) -> tuple[list[nn.Sequential], list[list[int]]]:
-    """Return the network cut before each layer with new choices, and each stage's new choices."""
-    layers: list[nn.Module] = []
-    for part in supernet.parts().values():
-        layers += (
-            _flatten(part) if supernet.normalize or is_plain_sequence(part) else [_Calling(part)]
-        )
-    norms = [m for layer in layers for m in layer.modules() if isinstance(m, BatchNorm)]
-    if len(set(norms)) < len(norms):  # a later layer would change a cached one's statistics
-        return [nn.Sequential(*layers)], [supernet.choices_in(supernet)]
-    stages: list[nn.Sequential] = [nn.Sequential()]
-    choices: list[list[int]] = [[]]
-    met: set[int] = set()
-    for layer in layers:
-        if new := [choice for choice in supernet.choices_in(layer) if choice not in met]:
-            stages.append(nn.Sequential())
-            choices.append(new)
-            met.update(new)
-        stages[-1].append(layer)
-    return stages, choices
-
-
-def _flatten(module: nn.Module) -> list[nn.Module]:
-    if not is_plain_sequence(module):
-        return [module]
-    return [layer for child in module for layer in _flatten(child)]
+                    prefix.blocks.append(state)
+        return output
 
 
 def _common_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -11,10 +11,12 @@ from raynas.engine.acceleration import Accelerator, runs_a_part_twice
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Precision
 from raynas.engine.kernels import faster_kernels
+from raynas.engine.wiring import Wiring
 from raynas.private.torch import unlimited_recompilation
 from raynas.schema import Section
 from raynas.supernet.inputs import Example
 from raynas.supernet.overrides import overridden
+from raynas.supernet.slicing import dims_in
 from raynas.supernet.supernet import to_channels_last
 
 
@@ -40,6 +42,7 @@ class Speedups:
         example: Of the network's input. It is needed unless the settings are eager.
         stages: The network's layers in the grouping in which they will be run, if that is another.
         steady: Whether the network does the same work in every step, as replaying needs.
+        wiring: Of the network, by which more batch norms are folded. It needs eager settings.
 
     Attributes:
         calibration: Measures the batch norms' statistics, in inference.
@@ -55,6 +58,7 @@ class Speedups:
         inference: bool,
         stages: nn.Module | None = None,
         steady: bool = True,
+        wiring: Wiring | None = None,
     ) -> None:
         to_channels_last(network.to(device))
         settings, root = settings or EngineSettings(), stages or network
@@ -63,6 +67,9 @@ class Speedups:
         if graphs and device.type != "cuda":
             self._obstacles.append("CUDA graphs need a GPU, so none is used")
             graphs = False
+        if (self._fuse or graphs) and dims_in(network):
+            self._obstacles.append("the network's widths vary, so it is not compiled or captured")
+            self._fuse = graphs = False
         if (
             (self._fuse or graphs)
             and example
@@ -73,7 +80,7 @@ class Speedups:
             self._fuse = graphs = False
 
         self._overrides = faster_kernels(network)
-        self.calibration = Calibration(root, replayed=self._fuse or graphs)
+        self.calibration = Calibration(root, self._fuse or graphs, wiring.folds() if wiring else ())
         if inference:
             self._overrides |= self.calibration.overrides
         self._accelerator = Accelerator(network, self._fuse, graphs)

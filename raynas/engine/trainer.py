@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from raynas.engine.device import (
     to_arrays,
     to_tensors,
 )
+from raynas.engine.distillation import Teacher
 from raynas.engine.exchange import summed_over_ranks
 from raynas.engine.faults import blaming, source_of_nan
 from raynas.engine.memory import examples_that_fit
@@ -32,9 +33,11 @@ from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import SpacePath
+from raynas.supernet.dim import Dim, Region, region
 from raynas.supernet.freezing import set_training
 from raynas.supernet.inputs import Example, call
 from raynas.supernet.overrides import Overrides, overridden
+from raynas.supernet.slicing import compact, cuts_in, dims_in, taking
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.classification import Classification
 from raynas.tasks.task import Task
@@ -68,6 +71,8 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
     auxiliary: NonNegativeFloat = 0
     """The weight of an auxiliary loss: of an `Auxiliary` head, or of further outputs in a tuple."""
+    distillation: float = Field(default=0.7, ge=0, le=1)
+    """With a teacher, the weight of the divergence from it. The rest is the task's loss."""
 
     def rate(self, step: int, steps: int) -> float:
         step = min(step, steps)  # a rehearsal may go on past the end
@@ -92,6 +97,10 @@ class Trainer:
 
     With a process `group`, every rank takes the same path on its share of the batch, so only that
     path's gradients are exchanged. A step whose gradient is NaN or infinite is skipped.
+
+    Attributes:
+        first: The step at which its schedule and its batches begin.
+        teacher: What it distils from, if anything.
     """
 
     name = "the network"  # in messages
@@ -108,6 +117,8 @@ class Trainer:
     ) -> None:
         self.network, self._task = network, (task or Classification()).to(device)
         self.step, self.steps = 0, settings.steps(len(examples))
+        self.first = 0
+        self.teacher: Teacher | None = None
         self.group: distributed.ProcessGroup | None = None
         self._settings, self._seed, self._device = settings, seed, device
         parts = list(network.modules())
@@ -130,11 +141,15 @@ class Trainer:
             settings.precision, device, launch_bound=settings.is_eager
         )
         self._batches = examples.batches(settings.batch, settings, seed, device)
+        self._batching = settings.model_dump_json(include={"batch", *Augmentation.model_fields})
         self.micro_batch = settings.micro_batch or min(
             settings.batch, examples_that_fit(network, example, device, training=True)
         )
         learned = self._learned() | {_AUXILIARY + n: p for n, p in heads.named_parameters()}
         self._optimiser = Optimiser(learned, settings)
+        cuts = cuts_in(network)
+        self._cuts = {name: cuts[weight] for name, weight in learned.items() if weight in cuts}
+        self._dims, self._widths = dims_in(network), dict[Dim, int]()  # the widest in this step
         self._own_state = self._optimiser.buffers | heads.state_dict(prefix=_AUXILIARY)
 
     def fit(self, epochs: int | None = None) -> float:
@@ -240,15 +255,18 @@ class Trainer:
         for drop in self._drops:
             drop.rate = self._settings.drop_path * min(self.step / self.steps, 1)
         parts, losses = self._parts(self._batches), list[Tensor]()
+        taught = [self._taught(part, index) for index, part in enumerate(parts)]
+        self._widths = {}
         for path in paths:
             if path is not None:
                 assert isinstance(self.network, Supernet)
                 self.network.select(path)
-            for part in parts:
+                self._widths = {d: max(d.value, self._widths.get(d, 0)) for d in self._dims}
+            for part, lesson in zip(parts, taught, strict=True):
                 if losses and self._settings.graphs:  # a replay overwrites its last gradients
                     for name, gradient in self._optimiser.take_gradients().items():
                         self._optimiser.parameters[name].grad = gradient.clone()
-                losses.append(self._accumulate(part))
+                losses.append(self._accumulate(part, taught=lesson))
         loss, norm = torch.stack(losses).mean(), self._update()
         self.step += 1
         return torch.stack([loss, norm.to(loss)])
@@ -256,7 +274,7 @@ class Trainer:
     def _parts(self, batches: Batches) -> list[Share]:
         """Return this rank's share of the step's batch in micro-batches, and seed the dropout."""
         rank, ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-        share = batches.get(self.step, rank, ranks)
+        share = batches.get(self.step - self.first, rank, ranks)
         # The same on every rank, so that layers which are dropped at random are dropped on all.
         seed = int(stream(self._seed, "dropout", self.step).integers(2**63))
         torch.default_generator.manual_seed(seed)
@@ -275,11 +293,24 @@ class Trainer:
             for rows in map(slice, ends, ends[1:])
         ]
 
-    def _accumulate(self, part: Share, precision: Precision | None = None) -> Tensor:
+    def _taught(self, part: Share, index: int) -> Tensor | None:
+        if not (self.teacher and self._settings.distillation):
+            return None
+        # Trainers on one device with the same seed and batches share the teacher's work.
+        ranks = self.group.size() if self.group else 1
+        batch = self._seed, self._batching, self.micro_batch, ranks, self.step - self.first, index
+        return self.teacher(part.inputs, batch)
+
+    def _accumulate(
+        self, part: Share, precision: Precision | None = None, taught: Tensor | None = None
+    ) -> Tensor:
         """Add a micro-batch's gradients to the weights', and return its loss."""
         with autocast(self._device, precision or self.precision):
             output = call(self.network, part.inputs)
         loss, *auxiliary = self._losses(output, part.target)
+        if taught is not None:
+            divergence = self._task.divergence(in_fp32(output), taught, part.target)
+            loss = torch.lerp(loss, divergence.to(loss), self._settings.distillation)
         total = loss + self._settings.auxiliary * sum(auxiliary) if auxiliary else loss
         if total.requires_grad:  # a path may have no weights at all
             (total * (count_of(part.inputs) / part.total)).backward()
@@ -301,10 +332,19 @@ class Trainer:
     def _summed(self, gradients: list[Tensor]) -> list[Tensor]:
         return summed_over_ranks(gradients, self.group) if self.group and gradients else gradients
 
-    def _gradients(self) -> dict[str, Tensor]:
+    def _gradients(self, regions: Mapping[str, Region] = {}) -> dict[str, Tensor]:
         """Return the gradients summed over the ranks, and take them off the weights."""
-        own = self._optimiser.take_gradients()
+        own, weights = self._optimiser.take_gradients(), self._optimiser.parameters
+        own |= {name: compact(own[name], x, like=weights[name]) for name, x in regions.items()}
         return dict(zip(own, self._summed(list(own.values())), strict=True))
 
     def _update(self) -> Tensor:
-        return self._optimiser.step(self._gradients(), self._settings.rate(self.step, self.steps))
+        weights = self._optimiser.parameters
+        with taking(self._widths):
+            regions = {
+                name: region(cut, weights[name])
+                for name, cut in self._cuts.items()
+                if weights[name].grad is not None and any(x.size < len(x) for x in cut.values())
+            }
+        rate = self._settings.rate(self.step - self.first, self.steps)
+        return self._optimiser.step(self._gradients(regions), rate, regions)

@@ -12,11 +12,13 @@ from torch import nn
 
 from raynas.data.protocols import Split
 from raynas.data.splits import TRAIN, VALIDATION
-from raynas.engine.device import Arrays, to_tensors
+from raynas.engine.device import Arrays, to_arrays, to_tensors
+from raynas.engine.distillation import Teacher
 from raynas.engine.faults import blaming
+from raynas.engine.importance import sort_channels
 from raynas.engine.objectives import Objective, objective_values
 from raynas.engine.racing import Race
-from raynas.engine.scorer import Scorer, ScoringSettings
+from raynas.engine.scorer import Scorer, ScoringSettings, default_block
 from raynas.engine.standalone import Evaluation, Judge, Trial, scoring_seconds, train_alone
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.scores import Score
@@ -37,6 +39,20 @@ class Problem:
     objectives: Mapping[str, Objective]
     calibration: Split
     validation_subset: Split
+    teacher: nn.Module | None = None
+
+    def with_weights(self, weights: Arrays) -> Supernet:
+        """Return a copy of the supernet that has these weights."""
+        supernet = copy.deepcopy(self.supernet)
+        supernet.load_state_dict(to_tensors(weights))
+        return supernet
+
+    def taught_by(self, original: Arrays | None) -> "Problem":
+        """Return it with the widest path as its teacher, unless the user has given another."""
+        if original is None or self.teacher is not None:
+            return self
+        widest = self.supernet.space.widest
+        return replace(self, teacher=self.supernet.extract(widest, self.with_weights(original)))
 
 
 class Weights(NamedTuple):
@@ -56,16 +72,26 @@ class Bench:
         device: torch.device,
         fetch_split: Callable[[int], Split],
     ) -> None:
-        assert settings.block
+        block = settings.block or default_block(problem.supernet.example, device.type)
         self.problem, self.device, self.split = problem, device, fetch_split
-        self.judge = Judge(problem.task.to(device), problem.calibration, settings.block, device)
+        self.judge = Judge(problem.task.to(device), problem.calibration, block, device)
         self._settings, self._step = settings, -1
 
     @cached_property
     def scorer(self) -> Scorer:
         problem = self.problem
         sets = problem.calibration, problem.validation_subset
-        return Scorer(problem.supernet, *sets, self._settings, self.device, problem.task)
+        # An embedding's width is searched too, so the teacher's cannot be compared with it.
+        is_guided = problem.supernet.pretrained and problem.task.outputs != "embeddings"
+        teacher = self.teacher if is_guided else None
+        return Scorer(problem.supernet, *sets, self._settings, self.device, problem.task, teacher)
+
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        network, example = self.problem.teacher, self.problem.supernet.example
+        if network is None:
+            return None
+        return Teacher(network, example, self._settings.precision, self.device)
 
     def scorer_with(self, weights: Weights) -> Scorer:
         if weights.step != self._step:
@@ -73,10 +99,16 @@ class Bench:
             self._step = weights.step
         return self.scorer
 
-    def trainer_of(self, path: SpacePath, settings: TrainingSettings, seed: int) -> Trainer:
-        """Return a trainer of the path's stand-alone network, from its initial weights."""
-        network = self.problem.supernet.extract(path)
-        return Trainer(network, self.split(TRAIN), settings, seed, self.device, self.problem.task)
+    def trainer_of(
+        self, path: SpacePath, settings: TrainingSettings, seed: int, weights: Weights | None = None
+    ) -> Trainer:
+        """Return a trainer of the path's stand-alone network, from `weights` if there are any."""
+        problem = self.problem
+        network = problem.supernet.extract(path, weights and problem.with_weights(weights.fetch()))
+        trainer = Trainer(network, self.split(TRAIN), settings, seed, self.device, problem.task)
+        trainer.teacher = self.teacher
+        trainer.name = f"the path {problem.supernet.space.architecture(path)}"
+        return trainer
 
     def with_objectives(self, path: SpacePath, network: nn.Module, evaluation: Evaluation) -> Score:
         """Return the evaluation's score with the values of the user's objectives, if any."""
@@ -129,7 +161,8 @@ class ScorePaths:
 class TrainAlone:
     """Trains each path alone, and stops it if it is below `bar`.
 
-    A result is the trial, and the path's merit with the supernet's `weights` if there are any.
+    A result is the trial, and the path's merit with the supernet's `weights` if there are any. If
+    the supernet is pretrained, training starts from those, and no path is stopped.
     """
 
     settings: TrainingSettings
@@ -142,17 +175,40 @@ class TrainAlone:
         return [self._train(bench, path) for path in paths]
 
     def _train(self, bench: Bench, path: SpacePath) -> tuple[Trial, float | None]:
-        trainer = bench.trainer_of(path, self.settings, self.seed)
+        inherits = bench.problem.supernet.pretrained
+        start = self.weights if inherits else None
+        trainer = bench.trainer_of(path, self.settings, self.seed, start)
         keep = bool(bench.problem.objectives)
-        trainer.name = f"the path {bench.problem.supernet.space.architecture(path)}"
         with bench.blaming(path):
             trial, evaluation = train_alone(
-                trainer, bench.judge, bench.split(VALIDATION), self.bar, keep
+                trainer, bench.judge, bench.split(VALIDATION), None if inherits else self.bar, keep
             )
         if not trial.stopped:
             trial = replace(trial, score=bench.with_objectives(path, trainer.network, evaluation))
         inherited = bench.scorer_with(self.weights).score([path])[0].merit if self.weights else None
         return trial, inherited
+
+
+@dataclass(frozen=True)
+class PrepareOriginal:
+    """Gives the score of a pretrained model, and its weights with the channels sorted.
+
+    The fine-tuned `weights` are taken only if they validate better than the user's own.
+    """
+
+    weights: Weights
+    is_long: ClassVar[bool] = True
+
+    def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays]]:
+        [widest], problem, rivals = paths, bench.problem, []
+        supernets = [problem.with_weights(self.weights.fetch())]
+        supernets += [copy.deepcopy(problem.supernet)] if self.weights.step else []
+        for supernet in supernets:
+            score = bench.judge.evaluate(supernet.extract(widest), bench.split(VALIDATION)).score
+            rivals.append((score, supernet))
+        score, supernet = max(rivals, key=lambda rival: (rival[0].merit, -rival[0].loss))
+        sort_channels(supernet, bench.judge.task, bench.split(TRAIN), bench.device)
+        return [(score, to_arrays(supernet.state_dict()))]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from torch import nn
 from raynas.engine.checks import gives
 from raynas.errors import RaynasError
 from raynas.exports.formats import ABOUT, example_of
-from raynas.inputs.spaces import SpaceLike, build_supernet
-from raynas.networks import SPACES
+from raynas.inputs.spaces import SpaceLike, build_supernet, is_named
 from raynas.networks.blocks import without_classifier
 from raynas.store.migration import migrated_scale
 
@@ -27,7 +26,7 @@ def load_network(file: str | os.PathLike[str], space: SpaceLike | None = None) -
             state = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise RaynasError(f"{file} is not a safetensors export of raynas: {error}") from None
-    space = SPACES.get(about["space"]) if space is None else space
+    space = about["space"] if space is None and is_named(about["space"]) else space
     if space is None:
         raise RaynasError(f"{file} is from a space of your own; pass it as space=...")
     scale = about["scale"] if "check" in about else migrated_scale(about["scale"])

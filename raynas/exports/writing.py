@@ -10,9 +10,8 @@ from raynas.data.sources import preprocessing
 from raynas.engine.checks import outputs_of
 from raynas.errors import RaynasError, suggest
 from raynas.exports.formats import FORMATS
-from raynas.inputs.spaces import SpaceLike
+from raynas.inputs.spaces import SpaceLike, is_named
 from raynas.inputs.stored import rebuild_supernet
-from raynas.networks import SPACES
 from raynas.networks.blocks import without_classifier
 from raynas.results.result import Network, Result
 from raynas.store.folder import Folder
@@ -84,7 +83,7 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
     about = {
         "architecture": network.architecture,
         "genotype": network.genotype,
-        "space": settings.space if settings.space in SPACES else None,
+        "space": settings.space if is_named(settings.space) else None,
         "scale": settings.scale,
         "outputs": manifest.outputs,
         "classes": result.classes,

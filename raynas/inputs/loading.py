@@ -18,11 +18,13 @@ from raynas.engine.objectives import Objective, arguments_of
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.work import Problem
 from raynas.errors import RaynasError
-from raynas.inputs.spaces import Shape, SpaceLike, build_supernet
+from raynas.inputs.pretrained import user_teacher, with_its_defaults, with_its_preprocessing
+from raynas.inputs.spaces import Shape, SpaceLike, build_supernet, load_weights
 from raynas.inputs.tasks import built_in_task, check_outputs, try_task, user_task
 from raynas.request.imports import imported
 from raynas.request.settings import Settings, objective_name
 from raynas.seeds import stream
+from raynas.space.ladder import Ladder
 from raynas.space.limits import Feasible
 from raynas.space.priors import Prior
 from raynas.space.probable import PRIOR_SMOOTHING, Probable
@@ -44,6 +46,7 @@ class Passed:
     objectives: Iterable[Any] = ()
     task: Any = None
     searcher: Any = None
+    teacher: Any = None
 
     def space_of(self, settings: Settings) -> SpaceLike:
         space = settings.space if self.space is None else self.space
@@ -101,7 +104,7 @@ def separate_data(data: Any) -> tuple[Any, Any]:
 
 
 def new_inputs(settings: Settings, passed: Passed) -> Inputs:
-    passed.space_of(settings)
+    settings = with_its_preprocessing(settings, passed.space_of(settings))
     for name in settings.user_objectives:
         names = list(map(objective_name, settings.objectives))
         if name in COLUMNS or names.count(name) > 1:
@@ -124,24 +127,31 @@ def assemble_inputs(
 ) -> Inputs:
     own_task = user_task(settings, passed.task)
     task = own_task or built_in_task(settings, data)
-    settings = _for_the_data(settings, task, data, is_built_in=not own_task)
     supernet, shape, classes = built or _build(settings, passed, data, task, not own_task)
+    settings, recipe = with_its_defaults(settings, supernet)
+    settings = _for_the_data(settings, task, data, recipe, is_built_in=not own_task)
+    teacher = user_teacher(settings, passed.teacher, supernet, isinstance(data, Dataset))
     if not own_task:
         check_outputs(supernet, data, settings)
     settings.training.check_groups(name for name, _ in supernet.named_parameters())
 
     scoring, rng = settings.scoring, stream(settings.seed, "scoring images")
     sets = task.scoring_sets(data, scoring.calibration_images, scoring.validation_images, rng)
-    if supernet.normalize:
+    load_weights(passed.space_of(settings), supernet, settings.seed)
+    if supernet.normalize and not supernet.pretrained:
         supernet.normalize.fit(sets[0].pixels[..., : len(supernet.normalize.mean)])  # type: ignore[attr-defined]
     if supernet.rescale:
         supernet.rescale.fit(data.split(TRAIN).labels)
     try_task(supernet, task, sets[1])
     table = price(supernet, settings, table)
     feasible = Feasible(supernet.space, settings.limits)
+    if feasible.limits != settings.limits:  # a share has become a number
+        settings = settings.changed({"limits": feasible.limits.model_dump()})
+    if (rule := settings.rule).budgets:
+        feasible = Ladder(supernet.space, rule.limits, rule.traded, rule.budgets)
     if prior:
         feasible = Probable(supernet.space, prior, settings.limits, PRIOR_SMOOTHING)
-    problem = Problem(supernet, task, _objectives(settings, passed), *sets)
+    problem = Problem(supernet, task, _objectives(settings, passed), *sets, teacher)
     if problem.objectives:  # a mistake in one should not wait for the search
         scorer = Scorer(
             supernet, sets[0][:8], sets[1], ScoringSettings(), torch.device("cpu"), task
@@ -165,9 +175,11 @@ def _build(settings: Settings, passed: Passed, data: Data, task: Task, is_built_
     return Built(supernet, shape, classes)
 
 
-def _for_the_data(settings: Settings, task: Task, data: Data, is_built_in: bool) -> Settings:
+def _for_the_data(
+    settings: Settings, task: Task, data: Data, recipe: dict[str, Any], is_built_in: bool
+) -> Settings:
     """Return the settings with the task's recipe, and with what loading the data decided."""
-    recipe = dict(task.recipe)
+    recipe = task.recipe | recipe
     if settings.training.balance and task.metric.name not in ("accuracy", "balanced_accuracy"):
         raise RaynasError("training.balance is for classification; give your loader a sampler")
     if isinstance(data, Loaders):

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -20,6 +21,7 @@ from raynas.supernet.freezing import mark_frozen
 from raynas.supernet.inputs import Example
 from raynas.supernet.supernet import Supernet
 from raynas.trees import shapes_of
+from raynas.zoo import timm_models
 
 SpaceLike = str | nn.Module | Callable[..., nn.Module]
 
@@ -35,6 +37,11 @@ def space_name(space: SpaceLike) -> str | None:
     return next((name for name, known in SPACES.items() if known is space), import_path(space))
 
 
+def is_named(space: object) -> bool:
+    """Return whether it names a built-in space or one of timm's, and so no code to import."""
+    return isinstance(space, str) and (space in SPACES or space.startswith(timm_models.PREFIX))
+
+
 def build_supernet(
     space: SpaceLike,
     scale: Mapping[str, Any],
@@ -45,6 +52,15 @@ def build_supernet(
 ) -> Supernet:
     with seeded_torch(seed, "weights"), watching_for_hangs():
         return Supernet(build_network(space, scale, shape, classes), shape, outputs == "values")
+
+
+def load_weights(space: SpaceLike, supernet: Supernet, seed: int) -> None:
+    """Give a supernet the weights that its space publishes, if it does."""
+    if isinstance(space, str) and space.startswith(timm_models.PREFIX):
+        channels, *size = shapes_of(supernet.example.blank(1))[0]
+        with seeded_torch(seed, "classifier"):
+            classes = supernet.output_shape[0]
+            timm_models.load_pretrained(space, supernet.network, channels, classes, tuple(size))
 
 
 def build_network(
@@ -65,10 +81,13 @@ def build_network(
 def _import(space: str) -> Callable[..., nn.Module]:
     if space in SPACES:
         return SPACES[space]
+    if space.startswith(timm_models.PREFIX):
+        timm_models.configuration(space)
+        return partial(timm_models.space_of, space)
     if ":" not in space:
         raise RaynasError(
             f"there is no built-in space {space!r}; {suggest(space, SPACES)} "
-            "(your own is given as file.py:function)"
+            "(a pretrained model is given as timm:NAME, and your own as file.py:function)"
         )
     return imported(space, "space")
 

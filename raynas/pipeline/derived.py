@@ -18,7 +18,8 @@ from raynas.results.result import RETRAINED, Result
 from raynas.space.notation import is_notation, parse_architecture
 from raynas.space.space import Architecture, Space
 from raynas.store.folder import Folder
-from raynas.store.run import Run
+from raynas.store.rows import Tables
+from raynas.store.run import Run, put, put_table
 
 _FOR_A_NEW_BUDGET = (
     "limits",
@@ -26,6 +27,7 @@ _FOR_A_NEW_BUDGET = (
     "latency",
     "search",
     "confirm",
+    "elastic",
     "scoring",
     "cluster",
     "time",
@@ -55,11 +57,32 @@ def new_budget(result: Result, changes: Mapping[str, Any], passed: Passed) -> In
         base["limits"] = {}
     if others := changes["data"].keys() - {"source"}:
         raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
+    if changes.get("elastic", {}).keys() - {"budgets"}:
+        raise RaynasError("elastic.original_epochs cannot change: the original is already trained")
+    if budgets := changes.get("elastic", {}).get("budgets"):
+        base["confirm"]["trainings"] = budgets
     settings = parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)
     table = stored.stored_latency(origin)
     if settings.latency != result.settings.latency:
         table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
     return stored.stored_inputs(origin, settings, passed, table)
+
+
+def inheritance(origin: Run, folder: Folder, settings: Settings) -> dict[str, Any]:
+    """Copy what a run inside a pretrained model hands on, and return the manifest's entries.
+
+    That is the original, and for a new budget the scores that the discriminators learned from.
+    """
+    manifest = origin.manifest
+    if not manifest.original:
+        return {}
+    file = put(folder, "originals", "safetensors", origin.folder.read(manifest.original.file))
+    entries: dict[str, Any] = {"original": manifest.original.model_copy(update={"file": file})}
+    if not settings.architecture:
+        tables = Tables(manifest.metric)
+        rows = [x for x in tables.inherited(origin, manifest.evaluations) if x.step < manifest.step]
+        entries["evaluations"] = [put_table(folder, "evaluations", tables.table(rows))]
+    return entries
 
 
 def retraining(result: Result, architecture: Architecture, changes: Mapping[str, Any]) -> Settings:
@@ -75,6 +98,10 @@ def retraining(result: Result, architecture: Architecture, changes: Mapping[str,
     training = {
         n: x for n, x in _RECIPE.items() if n not in fixed and base["training"][n] == defaults[n]
     }
+    if result.settings.is_pretrained:
+        if merged(changes).keys() & {"scale"} or "size" in merged(changes).get("data", {}):
+            raise RaynasError("a pretrained network goes on from its weights, at its own size")
+        training, base["elastic"]["original_epochs"] = {}, 0
     recipe = {
         "origin": result.run.folder.location,
         "architecture": architecture,

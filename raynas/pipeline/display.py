@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from decimal import Decimal
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from rich.progress import (
 
 from raynas.cluster.pool import Pool
 from raynas.request.durations import format_duration
+from raynas.space.ladder import Ladder
 from raynas.space.limits import format_quantity
 from raynas.space.space import LATENCY, UNITS
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from raynas.request.settings import Settings
 
 TRAINING, SCORING, CONFIRMING = "Training steps", "Paths scored", "Confirmations"
+_COST_WORDS = {"macs": "MACs", "params": "parameters", LATENCY: "ms"}
+_MOST_PARTS = 5
 
 
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
@@ -73,7 +77,19 @@ class Display(Progress):
             about = "" if feasible.count_is_exact else "about "
             text += f"; {about}{feasible.count:,} of them meet the limits"
         if not inputs.settings.architecture:
-            self.say(f"Space: {space.size:,} paths of {text}")
+            size = f"{space.size:,}" if space.size < 10**15 else f"about {Decimal(space.size):.0e}"
+            self.say(f"Space: {size} paths of {text}")
+        if isinstance(feasible, Ladder) and not inputs.settings.architecture:
+            self._introduce_pretrained(feasible, inputs.problem.supernet.stays_whole)
+
+    def _introduce_pretrained(self, ladder: Ladder, stays_whole: dict[str, str]) -> None:
+        name = ladder.space.cost_names[ladder.cost]
+        budgets = ", ".join(map(format_quantity, ladder.levels / UNITS.get(name, 1)))
+        self.say(f"Budgets: {budgets} {_COST_WORDS[name]}")
+        for part, reason in list(stays_whole.items())[:_MOST_PARTS]:
+            self.say(f"Stays whole: {part}, because {reason}")
+        if len(stays_whole) > _MOST_PARTS:
+            self.say(f"Stays whole: {len(stays_whole) - _MOST_PARTS} more, which the report lists")
 
     def schedule(self, plan: str, seconds: dict[str, float]) -> None:
         parts = ", ".join(f"{work} {format_duration(x)}" for work, x in seconds.items() if x)

@@ -19,6 +19,7 @@ from raynas.engine.device import Arrays, to_arrays
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.inputs.loading import Inputs
+from raynas.pipeline.derived import inheritance
 from raynas.pipeline.display import Display
 from raynas.pipeline.methods import method_of
 from raynas.pipeline.plan import Plan, fit_to_time, make_plan
@@ -110,10 +111,9 @@ class Job:
         plan = planned(self._settings)
         if not rehearse:
             return plan, {}
-        settings = plan.settings
-        workers.configure(
-            settings.training, settings.scoring, settings.seed, 0, self._initial_state()
-        )
+        settings, state = plan.settings, self._initial_state()
+        original = state if settings.is_pretrained else None
+        workers.configure(settings.training, settings.scoring, settings.seed, 0, state, 0, original)
         pace = Pace(workers, plan, time.monotonic() - began)
         if settings.time:
             plan.seconds(pace)  # The rehearsal's own time comes out of the budget.
@@ -171,8 +171,7 @@ class Job:
         run, settings, workers = search.run, search.settings, search.workers
         if run.manifest.settings != (decided := settings.model_dump(mode="json")):
             run.commit(settings=decided)
-        state = run.arrays(run.manifest.checkpoint)
-        workers.configure(settings.training, settings.scoring, settings.seed, search.step, state)
+        search.configure()
         self._display.trainers(len(workers.trainers), settings)
         try:
             for stage in self._stages:
@@ -186,10 +185,16 @@ class Job:
                 search.record.commit()
             raise
 
+    def _source(self) -> Run | None:
+        """Return the run whose trained supernet this one starts from, if there is one."""
+        settings = self._settings
+        if settings.origin and (settings.is_pretrained or not settings.architecture):
+            return self._trained or Run.open(settings.origin)
+        return None
+
     def _initial_state(self) -> Arrays:
-        if self._settings.origin and not self._settings.architecture:
-            trained = self._trained or Run.open(self._settings.origin)
-            return weights_of(trained.arrays(trained.manifest.checkpoint))
+        if source := self._source():
+            return weights_of(source.arrays(source.manifest.checkpoint))
         return to_arrays(self._trainee.network.state_dict())
 
     def _create_run(self, folder: Folder, plan: Plan, request: dict[str, Any]) -> Run:
@@ -213,4 +218,6 @@ class Job:
             latency=put(folder, "latency", "json", table.as_bytes()) if table else None,
             prior=put(folder, "priors", "json", prior.as_bytes()) if prior else None,
         )
+        if source := self._source():
+            manifest = manifest.model_copy(update=inheritance(source, folder, plan.settings))
         return Run.create(folder, manifest)

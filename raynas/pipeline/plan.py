@@ -52,6 +52,8 @@ class Plan:
 
     def describe(self) -> str:
         confirm, parts = self.settings.confirm, []
+        if self.settings.first_step(self.inputs.examples) and not self.settings.origin:
+            parts.append(f"{self.settings.elastic.original_epochs} epochs of the original")
         if self.steps:
             parts.append(f"{self.settings.training.epochs} epochs")
         if self.paths:
@@ -122,9 +124,13 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
         settings = settings.changed(_fewer_paths(settings, excess))
     per_epoch = max(planned(settings).inputs.examples // settings.training.batch, 1)
     least = math.ceil((settings.shrinking.stages + 1) / per_epoch)
-    while total(max(least, _DECENT_EPOCHS) if settings.confirm.trainings > 2 else least) > budget:
+    can_drop = not settings.is_pretrained  # there, the finalists are the whole front
+    while (
+        total(max(least, _DECENT_EPOCHS) if can_drop and settings.confirm.trainings > 2 else least)
+        > budget
+    ):
         trainings, random = settings.confirm.trainings, settings.confirm.random
-        if not trainings:
+        if not (trainings and can_drop):
             raise RaynasError(
                 f"time={format_duration(budget / AIM)} is too short: the least that this run can "
                 f"take is about {format_duration(total(least) / AIM)}; raise it, or lower "

@@ -72,6 +72,16 @@ class Pace:
         return step, scoring
 
     @cached_property
+    def original(self) -> tuple[float, float]:
+        """One step of a pretrained model as a whole, and scoring it on the validation split."""
+        training = self._settings.training
+        if not self._settings.teacher:
+            training = training.model_copy(update={"distillation": 0})
+        work = TimeAlone(training, _SECONDS / 3)
+        [(step, scoring)] = self._workers.on_trainers(work, [self._feasible.space.widest])
+        return step / self.trainers, scoring
+
+    @cached_property
     def is_easy(self) -> bool:
         """Whether the first finalists will be too good for others to follow, if quick to see."""
         settings = self._settings

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 BatchNorm = _BatchNorm  # the base class of batch norms of any dimension
+Convolution = _ConvNd
 outside_dispatch_modes = _disable_current_modes
 multiply_int8 = torch._int_mm
 
@@ -31,6 +33,11 @@ class DispatchMode(TorchDispatchMode):
 def operator_name(operator: Any) -> str:
     """Return a name such as `aten::mm`."""
     return operator._schema.name
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that an operator was given, by the names in its schema."""
+    return dict(zip((x.name for x in operator._schema.arguments), args, strict=False)) | kwargs
 
 
 def cpu_has_bf16() -> bool:

@@ -37,7 +37,7 @@ TARGETS = {  # what each built-in task reads as its targets
     "multilabel": "tags",
     "segmentation": "masks",
 }
-UNNAMED = ":"  # stands for a task or a searcher from a program, which has no import path
+UNNAMED = ":"  # stands for a task, a teacher or a searcher from a program, which has no import path
 
 
 def objective_name(objective: Any) -> str:
@@ -80,11 +80,18 @@ class ConfirmSettings(Section):
     random: NonNegativeInt = 2
     """Random paths of the best finalist's size that are trained after them, for comparison."""
     epochs: PositiveInt | None = None
-    """Of each. Default: a sixth of the supernet's, or more of them to reach 200 steps."""
+    """Of each. Default: a sixth of the supernet's (if pretrained, a third), or 200 steps."""
     parallel: PositiveInt | None = None
     """The trainings in a round. Default: one for each trainer, but at least three rounds."""
     stop_early: bool = True
     """Stop a weak one after a third of its steps, and the stage when none could clearly win."""
+
+
+class ElasticSettings(Section):
+    original_epochs: NonNegativeInt = 3
+    """Of fine-tuning the whole pretrained model first. Give 0 if it is trained for this task."""
+    budgets: PositiveInt | None = None
+    """The networks to search and fine-tune, each at half the cost of the one before. Default: 4."""
 
 
 class SearchSettings(Section):
@@ -103,13 +110,15 @@ class Settings(Section):
     task: Annotated[str, BeforeValidator(_by_path)] | None = None
     """`classification` (default), `regression`, `multilabel`, `segmentation` or `file.py:task`."""
     space: str | None = "nasbench-macro"
-    """A built-in space, `module:function` or `file.py:function`. For segmentation, `unet`."""
+    """A built-in space, `timm:NAME`, or your `file.py:function`. For segmentation, `unet`."""
     scale: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments of the space's function, such as `width`."""
     method: Literal[
         "pdnas", "pdnas-paper", "spos", "darts", "pc-darts", "map-darts", "map-pc-darts", "random"
     ] = "pdnas"
     """`pdnas`, `pdnas-paper`, `spos`, `random`; `darts` or `pc-darts`, also after `map-`."""
+    teacher: Annotated[str, BeforeValidator(_by_path)] | None = None
+    """A trained module to distil from, as `file.py:name`. If pretrained, default: the original."""
     prior: str | None = None
     """A file from `raynas priors`. MAP-DARTS starts from it, and other methods draw paths by it."""
     objectives: tuple[str, ...] = ("score", "macs")
@@ -127,6 +136,7 @@ class Settings(Section):
     shrinking: ShrinkingSettings = ShrinkingSettings()
     discriminator: DiscriminatorSettings = DiscriminatorSettings()
     darts: DartsSettings = DartsSettings()
+    elastic: ElasticSettings = ElasticSettings()
     search: SearchSettings = SearchSettings()
     confirm: ConfirmSettings = ConfirmSettings()
     cluster: ClusterSettings = ClusterSettings()
@@ -185,6 +195,20 @@ class Settings(Section):
         return {objective_name(entry): entry for entry in self.objectives if ":" in entry}
 
     @property
+    def is_pretrained(self) -> bool:
+        """Whether the space is from `raynas.elastic`, once the run's inputs have been read."""
+        return self.elastic.budgets is not None
+
+    @property
+    def original_training(self) -> TrainingSettings:
+        """How a pretrained model is fine-tuned as a whole, before the search."""
+        return self.training.model_copy(update={"epochs": self.elastic.original_epochs})
+
+    def first_step(self, examples: int) -> int:
+        """Return the step at which the supernet's own training begins."""
+        return self.original_training.steps(examples) if self.is_pretrained else 0
+
+    @property
     def needs_latency(self) -> bool:
         return LATENCY in self.objectives or self.limits.latency is not None
 
@@ -199,7 +223,8 @@ class Settings(Section):
         """The rule of shrinking. With only a user's objective to trade, MACs stand in for it."""
         others = self.objectives[1:]
         traded = next((name for name in others if name in OBJECTIVES), "macs") if others else None
-        return Rule(self.shrinking, self.discriminator, self.limits, traded, self.seed)
+        budgets = self.elastic.budgets or 0
+        return Rule(self.shrinking, self.discriminator, self.limits, traded, self.seed, budgets)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         return parse_settings(self.model_dump(exclude_unset=True), changes)

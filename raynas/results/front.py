@@ -24,8 +24,8 @@ def minimised(rows: Sequence[Row], settings: Settings) -> np.ndarray:
     for row in rows:
         named = row.costs | dict(zip(settings.user_objectives, row.score.objectives, strict=False))
         others = [named[objective_name(entry)] for entry in settings.objectives[1:]]
-        is_sound = all(map(math.isfinite, (row.score.merit, row.score.loss, *others)))
-        values.append([-row.score.merit, *others] if is_sound else [_WORST] * (1 + len(others)))
+        is_sound = all(map(math.isfinite, (row.score.promise, row.score.loss, *others)))
+        values.append([-row.score.promise, *others] if is_sound else [_WORST] * (1 + len(others)))
     return np.array(values, float).reshape(len(rows), len(settings.objectives))
 
 
@@ -60,7 +60,7 @@ def read_front(run: Run, settings: Settings) -> list[Row]:
 
 def weights_kind(row: Row, settings: Settings) -> str:
     if isinstance(row, Finalist):
-        return "confirmed"
+        return "fine-tuned" if row.role == "budget" else "confirmed"
     return "retrained" if settings.architecture else "inherited"
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from raynas.engine.checks import gives
 from raynas.engine.device import Arrays, to_tensors
 from raynas.engine.scorer import Scorer
 from raynas.engine.trainer import weights_of
+from raynas.engine.work import Bench
 from raynas.errors import RaynasError
 from raynas.inputs import loading, stored
 from raynas.networks.blocks import without_classifier
@@ -52,7 +53,8 @@ class Network:
     """A network, with its `score` by the task's metric on the validation split.
 
     Attributes:
-        weights: "inherited" from the supernet, "confirmed" in a short training, or "retrained".
+        weights: "inherited" from the supernet, "confirmed" in a short training, "fine-tuned" from
+            a pretrained supernet, or "retrained".
         latency: In milliseconds, by the table.
         measured_latency: Of the whole network, if the table is this machine's.
         objectives: The values of the user's own.
@@ -211,18 +213,18 @@ class Result:
 
     def scorer(self, device: str = "cpu") -> Scorer:
         """Return what scores any path of `supernet.space` as the search did."""
-        problem = self.problem()
-        sets = problem.calibration, problem.validation_subset
-        return Scorer(
-            self.supernet, *sets, self.settings.scoring, torch.device(device), problem.task
-        )
+        problem, scoring = replace(self.problem(), supernet=self.supernet), self.settings.scoring
+        return Bench(
+            problem, scoring, torch.device(device), lambda kind: self.dataset.split(kind)
+        ).scorer
 
     def problem(self) -> loading.Problem:
         """Return the task and the examples that the run's supernet scored paths with."""
         self.require_supernet()
         settings = self.settings.changed({"objectives": []})
         table = stored.stored_latency(self.run)
-        return stored.stored_inputs(self.run, settings, self.passed, table).problem
+        problem = stored.stored_inputs(self.run, settings, self.passed, table).problem
+        return problem.taught_by(self.run.original())
 
     def require_supernet(self) -> None:
         settings = self.settings

@@ -6,6 +6,7 @@ from raynas.results.result import Result
 from raynas.scores import MetricInfo, Score
 from raynas.searchers.judging import at_the_end_of, clearly_above, leader_of, trust_in_supernet
 from raynas.store.rows import Finalist
+from raynas.store.run import Original
 
 ROLES = {
     "supernet": "the supernet's pick",
@@ -14,6 +15,7 @@ ROLES = {
     "decoded": "among the most probable",
     "probe": "drawn at random",
     "random": "random, of the best finalist's size",
+    "budget": "the best within its budget",
 }
 _TRUST = {
     "misled": "The supernet was not to be trusted: trained alone, its pick fell clearly behind.",
@@ -43,7 +45,22 @@ def verdicts(result: Result) -> list[str]:
             f"That is no better than guessing, which scores {guessing} on the {split} split. Check "
             "the labels, or give it more data or more time.",
         ]
+    if manifest.original:
+        return [*lines, _against_the_original(result, manifest.original)]
     return lines if result.settings.architecture else lines + _on_the_finalists(result)
+
+
+def _against_the_original(result: Result, original: Original) -> str:
+    best, metric = result.best, result.metric
+    own, other = best.row.score, Score(metric.merit(original.score), original.standard_error, 0)
+    noise = math.hypot(own.standard_error, other.standard_error)
+    side = "below" if own.merit < other.merit else "above"
+    return (
+        f"It has {best.macs / original.costs['macs']:.0%} of the original's MACs and "
+        f"{best.params / original.costs['params']:.0%} of its parameters. On the validation split "
+        f"it is {metric.format_gap(abs(own.merit - other.merit), noise)} {side} the original's "
+        f"{metric.format(original.score)}."
+    )
 
 
 def _chance(result: Result, split: str) -> Score:

@@ -1,23 +1,24 @@
 """Hard limits on cost, and the paths that meet them."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from decimal import Decimal
 from functools import cached_property, partial
 from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny, WrapValidator
 
 from raynas.errors import RaynasError
 from raynas.schema import Section
 from raynas.space.counting import count_paths
-from raynas.space.diagram import END, UNREACHED
+from raynas.space.diagram import END, UNREACHED, Diagram
 from raynas.space.space import UNITS, Space, SpacePath, as_paths
 
 _PREFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
 _GRID_POINTS = 2**14
+_LISTED = 1000  # paths with widths that are counted one by one
 
 
 def parse_quantity(value: Any) -> Any:
@@ -45,16 +46,49 @@ def format_quantity(value: float) -> str:
     return f"{value:.4g}"
 
 
+def _as_share(value: Any) -> Any:
+    """Return `25 %` or `12,5%` in the one form that is stored, and anything else unchanged."""
+    match = re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", str(value))
+    if not match:
+        return value
+    percent = float(match[1].replace(",", "."))
+    if not 0 < percent <= 100:
+        raise ValueError(f"the share {value} must be above 0% and at most 100%")
+    return f"{percent:g}%"
+
+
+def _number_or_share(value: Any, number: Callable[[Any], float]) -> float | str:
+    shown = _as_share(value)
+    return shown if isinstance(shown, str) and re.fullmatch(r"[\d.e-]+%", shown) else number(value)
+
+
 Quantity = Annotated[float, BeforeValidator(parse_quantity), Field(gt=0)]
+Milliseconds = Annotated[float, BeforeValidator(parse_milliseconds), Field(gt=0)]
+_OR_SHARE = WrapValidator(_number_or_share)
 
 
 class Limits(Section):
-    macs: Quantity | None = None
-    """The most multiply-accumulates for one image, such as `50M`."""
-    params: Quantity | None = None
-    """The most parameters, such as `1.5M`."""
-    latency: Annotated[float, BeforeValidator(parse_milliseconds), Field(gt=0)] | None = None
-    """The longest time for one forward pass, such as `5ms` or `800us`. A bare number is in ms."""
+    """Each may be a share such as `25%` of what the original, or the largest path, costs."""
+
+    macs: Annotated[Quantity, _OR_SHARE, SerializeAsAny()] | None = None
+    """The most multiply-accumulates for one image, such as `50M`, or `25%` of the most."""
+    params: Annotated[Quantity, _OR_SHARE, SerializeAsAny()] | None = None
+    """The most parameters, such as `1.5M` or `25%`."""
+    latency: Annotated[Milliseconds, _OR_SHARE, SerializeAsAny()] | None = None
+    """The longest forward pass, such as `5ms`, `800us` or `25%`. A bare number is in ms."""
+
+    def within(self, space: Space) -> "Limits":
+        """Return the limits with each share turned into a number for this space."""
+        shares = {name: x for name, x in self if isinstance(x, str) and name in space.cost_names}
+        if not shares:
+            return self
+        largest = dict(zip(space.cost_names, Feasible(space).largest.tolist(), strict=True))
+        return self.model_copy(
+            update={
+                name: float(share[:-1]) / 100 * largest[name] / UNITS.get(name, 1)
+                for name, share in shares.items()
+            }
+        )
 
 
 def _shown(name: str, cost: float) -> str:
@@ -84,15 +118,17 @@ class Feasible:
     Paths are built one choice at a time. Each option is weighted by the chance of finishing within
     what is left of the limits, worked out on a grid. So a limit that one path in 10^9 meets costs
     no more than a loose one, and the distribution holds up to the grid's resolution.
+
+    Widths are drawn at random too, and then lowered together until the path meets the limits.
     """
 
     def __init__(self, space: Space, limits: Limits | None = None) -> None:
-        self.space, self.limits = space, limits or Limits()
+        self.space, self.limits = space, (limits or Limits()).within(space)
         diagram = space.diagram
         self._offered = np.arange(diagram.child.shape[1]) < space.sizes[diagram.choice, None]
-        cheapest, costliest = self._completions(np.min), self._completions(np.max)
+        cheapest, widest = self._completions(diagram, np.min), space.widest_diagram
         self.smallest = diagram.fixed_cost + cheapest[-1]
-        self.largest = diagram.fixed_cost + costliest[-1]
+        self.largest = widest.fixed_cost + self._completions(widest, np.max)[-1]
         given = self.limits.model_dump()
         names = space.cost_names
         self.bounds = np.array([(given[name] or np.inf) * UNITS.get(name, 1) for name in names])
@@ -107,7 +143,7 @@ class Feasible:
                     "limit or lower the width"
                 )
 
-        binding = np.flatnonzero(self.bounds < self.largest)
+        self._binding = binding = np.flatnonzero(self.bounds < self.largest)
         self._slack = (self.bounds - self.smallest)[binding].astype(np.int64)
         # What an option costs beyond the cheapest way to finish from its node.
         excess = diagram.cost + cheapest[diagram.child] - cheapest[:, None]
@@ -124,7 +160,10 @@ class Feasible:
 
     @property
     def count(self) -> int:
-        """Return how many paths meet the limits. It is an estimate unless `count_is_exact`."""
+        """Return how many paths meet the limits. It is an estimate unless `count_is_exact`.
+
+        With widths, only a few paths can be counted, and for more it is the size of the space.
+        """
         return self._counted[0]
 
     @property
@@ -135,6 +174,9 @@ class Feasible:
     def _counted(self) -> tuple[int, bool]:
         if not len(self._slack):
             return self.space.size, True
+        if self.space.products:
+            listed = sum(1 for _ in islice(self._enumerate(), _LISTED))
+            return listed if listed < _LISTED else self.space.size, listed < _LISTED
         ways = self._count_ways(np.zeros_like(self._log_shares))
         child = self.space.diagram.child
         log_ways = partial(self._look_up, ways)
@@ -151,7 +193,7 @@ class Feasible:
         paths = np.empty((0, len(self.space.choices)), np.int64)
         while len(paths) < count:  # more than once only where two limits leave dead ends
             paths = np.concatenate([paths, self._attempt(count, rng)])
-        return paths[:count]
+        return self.space.fitted(paths[:count], self.bounds, rng)
 
     def unseen(
         self, count: int, rng: np.random.Generator, seen: Container[SpacePath]
@@ -167,7 +209,7 @@ class Feasible:
 
     def largest_path(self, rng: np.random.Generator) -> SpacePath:
         """Return the path with the most live MACs that hill climbing from random samples finds."""
-        paths = as_paths(self.sample(256, rng))
+        paths = as_paths(self.space.fitted(self.sample(256, rng), self.bounds, rng, grow=True))
         leaders = None
         while True:
             sizes = self.space.live_macs(paths)
@@ -178,9 +220,8 @@ class Feasible:
             edits = self.space.mutate(self.space.rows(best * 16), rng)
             paths = best + self.new_among(np.vstack([edits, self.space.mutate(edits, rng)]), best)
 
-    def _completions(self, extreme: Any) -> np.ndarray:
+    def _completions(self, diagram: Diagram, extreme: Any) -> np.ndarray:
         """Return the least or the most that the rest of a path can cost, as [nodes, costs]."""
-        diagram = self.space.diagram
         totals = np.zeros_like(diagram.cost[:, 0])
         for node in range(1, len(totals)):
             through = diagram.cost[node] + totals[diagram.child[node]]
@@ -251,7 +292,12 @@ class Feasible:
                 continue
             choice = diagram.choice[node]
             [weights] = self._log_weights(np.array([node]), slack[None])
-            for option in np.flatnonzero(np.isfinite(weights)).tolist():
-                left = slack - self._excess[node, option]
-                longer = (*path[:choice], option, *path[choice + 1 :])
-                stack.append((diagram.child[node, option], left, longer))
+            options = np.flatnonzero(np.isfinite(weights))
+            longer = np.tile(path, (len(options), 1))
+            longer[:, choice] = options
+            left = slack - self._excess[node, options]
+            fits = np.ones(len(options), bool)
+            if products := self.space.products:
+                fits = np.asarray((products.excess(longer)[:, self._binding] <= left).all(1))
+            children = diagram.child[node, options[fits]]
+            stack += zip(children, left[fits], as_paths(longer[fits]), strict=True)

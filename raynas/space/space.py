@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from raynas.errors import RaynasError, suggest
 from raynas.space.cell_graph import CellChoices
-from raynas.space.diagram import ALWAYS, UNREACHED, Condition, build_diagram
+from raynas.space.diagram import ALWAYS, UNREACHED, Condition, Diagram, build_diagram
+from raynas.space.products import Product, Products, highest_that_fits
 
 COSTS = ("macs", "params")
 LATENCY = "latency"  # a third cost, where it has been measured
@@ -37,7 +39,8 @@ def as_paths(rows: np.ndarray) -> list[SpacePath]:
 class Space:
     """Named choices and a cost table.
 
-    A path pays each of the `charges`, a row of costs, whose condition holds on it.
+    A path pays each of the `charges`, a row of costs, whose condition holds on it, and
+    each of the `products`, which are the costs that depend on widths.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Space:
         charges: Mapping[Condition, ArrayLike] | None = None,
         cells: Sequence[CellChoices] = (),
         cost_names: tuple[str, ...] = COSTS,
+        products: Sequence[Product] = (),
     ) -> None:
         self.cost_names = cost_names
         self.charges = dict(charges or {})
@@ -53,11 +57,23 @@ class Space:
         self.cells = tuple(cells)
         self.sizes = np.array([len(choice.options) for choice in choices])
         self.ordered = np.array([choice.positions is not None for choice in choices])
-        self.diagram = build_diagram(
+        self.products = Products(products) if products else None
+        self.diagram = self._diagram(0)
+
+    @cached_property
+    def widest_diagram(self) -> Diagram:
+        """The same diagram, with the products at their greatest and not at their least."""
+        return self._diagram(-1) if self.products else self.diagram
+
+    def _diagram(self, option: int) -> Diagram:
+        charges = list(self.charges.items())
+        if self.products:
+            charges += self.products.charges(option).items()
+        return build_diagram(
             self.sizes.tolist(),
-            [choice.reached for choice in choices],
-            list(self.charges),
-            np.array(list(self.charges.values()), np.int64).reshape(-1, len(cost_names)),
+            [choice.reached for choice in self.choices],
+            [condition for condition, _ in charges],
+            np.array([cost for _, cost in charges], np.int64).reshape(-1, len(self.cost_names)),
         )
 
     @property
@@ -73,7 +89,36 @@ class Space:
 
     def costs(self, paths: ArrayLike) -> np.ndarray:
         """Return the costs of the stand-alone networks, [paths, costs], dead edges included."""
-        return self.diagram.walk(self.rows(paths))[1]
+        paths, costs = self.diagram.walk(self.rows(paths))
+        return costs + self.products.excess(paths) if self.products else costs
+
+    def fitted(
+        self, paths: np.ndarray, bounds: np.ndarray, rng: np.random.Generator, grow: bool = False
+    ) -> np.ndarray:
+        """Return the paths with all of their widths lowered together until they meet the bounds.
+
+        With `grow`, those below the bounds are raised to them.
+        """
+        if not self.products:
+            return paths
+        columns = self.products.choices
+        sizes = self.sizes[columns]
+        genes = np.where(paths == UNREACHED, rng.integers(self.sizes, size=paths.shape), paths)
+        levels = genes[:, columns] + rng.random((len(paths), len(columns)))
+
+        def shifted(shifts: np.ndarray) -> np.ndarray:
+            genes[:, columns] = (levels + shifts[:, None] * sizes).clip(0, sizes - 1)
+            return genes
+
+        def fits(shifts: np.ndarray) -> np.ndarray:
+            return np.asarray((self.costs(shifted(shifts)) <= bounds).all(1))
+
+        return self.diagram.walk(shifted(highest_that_fits(fits, len(paths), float(grow))))[0]
+
+    @property
+    def widest(self) -> SpacePath:
+        """The path that takes the last option of every choice."""
+        return as_paths(self.diagram.walk(self.rows(self.sizes - 1))[0])[0]
 
     def pruned(self, paths: ArrayLike) -> np.ndarray:
         """Return the paths with zeros on the edges that no input feeds or no output needs."""
@@ -98,12 +143,18 @@ class Space:
     def cost(self, path: SpacePath) -> dict[str, Any]:
         return {name: column.item() for name, column in self.columns(path).items()}
 
-    def with_latency(self, charges: Iterable[tuple[Condition, float]]) -> "Space":
-        """Return the space with latency as a further cost. `charges` are in milliseconds."""
+    def with_latency(
+        self, charges: Iterable[tuple[Condition, float]], products: Iterable[Product] = ()
+    ) -> "Space":
+        """Return the space with latency as a further cost. Both kinds give it in milliseconds."""
+        unit, free = UNITS[LATENCY], (0,) * len(self.cost_names)
         table = {when: np.append(cost, 0) for when, cost in self.charges.items()}
         for when, milliseconds in charges:
-            table[when][-1] += round(milliseconds * UNITS[LATENCY])
-        return Space(self.choices, table, self.cells, (*self.cost_names, LATENCY))
+            table.setdefault(when, np.array([*free, 0]))[-1] += round(milliseconds * unit)
+        own = self.products.items if self.products else ()
+        terms = [term._replace(amounts=(*term.amounts, 0)) for term in own]
+        terms += [term._replace(amounts=(*free, term.amounts[0] * unit)) for term in products]
+        return Space(self.choices, table, self.cells, (*self.cost_names, LATENCY), terms)
 
     def complete(self, genes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return valid paths from edited ones: draw newly reached choices, and clear unreached."""

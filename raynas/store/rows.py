@@ -11,7 +11,7 @@ from raynas.scores import MetricInfo, Score
 from raynas.space.space import COSTS, LATENCY, Architecture
 from raynas.store.run import Run
 
-Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random"]
+Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random", "budget"]
 
 # The names that a user's objective cannot have.
 COLUMNS = (
@@ -84,6 +84,8 @@ class Tables:
             sign = self.metric.sign
             running = [[sign * x for x in row.score.running] for row in rows]
             columns["step"] = pa.array(steps, pa.int64())
+            if rows and rows[0].score.divergence is not None:
+                columns["divergence"] = pa.array([r.score.divergence for r in rows], pa.float64())
             columns["trail"] = pa.array(running, pa.list_(pa.float64()))
         return pa.table(columns)
 
@@ -113,6 +115,8 @@ class Tables:
         running = tuple(self._merit_of(row, value) for value in row.get("trail") or ())
         objectives = tuple(row[name] for name in self.objectives if row.get(name) is not None)
         score = Score(self._merit(row), row["standard_error"], row["loss"], running, objectives)
+        if "divergence" not in self.objectives:
+            score = score._replace(divergence=row.get("divergence"))
         costs = {name: row[name] for name in (*COSTS, LATENCY) if name in row}
         return json.loads(row["architecture"]), score, costs
 

@@ -24,7 +24,8 @@ _ADVICE = "; `raynas resume` redoes what was lost"
 
 # The subfolders that a start which was cut short may have left.
 _WRITTEN_AT_THE_START = {
-    *("leases", "splits", "checkpoints", "latency", "priors", "outputs", "manifests")
+    *("leases", "splits", "checkpoints", "latency", "priors", "outputs", "manifests"),
+    *("originals", "evaluations"),
 }
 
 
@@ -35,6 +36,18 @@ class Damaged(RaynasError):
     def reason(self) -> str:
         """The message without its advice."""
         return str(self).removesuffix(_ADVICE)
+
+
+class Original(BaseModel):
+    """A pretrained model before any cut: its sorted weights, and its validation score."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    file: FileName
+    score: float
+    standard_error: float
+    costs: dict[str, float]
+    stays_whole: dict[str, str]  # what could not be cut, and why
 
 
 class Manifest(BaseModel):
@@ -55,6 +68,7 @@ class Manifest(BaseModel):
     step: int = 0  # the checkpoint's
     spare_checkpoint: FileName | None = None  # the one before, in case the latest is damaged
     space_outputs: FileName | None = None  # by which a changed space is noticed
+    original: Original | None = None
     evaluations: list[FileName] = []
     stages: list[dict[str, float]] = []  # of shrinking
     losses: list[FileName] = []
@@ -78,7 +92,8 @@ class Manifest(BaseModel):
         """Return the names of the files that running again would make anew."""
         singles = self.checkpoint, self.rescored, self.network_outputs, self.statistics
         lists = *self.evaluations, *self.losses, *self.confirmations
-        return [name for name in (*singles, self.learned, *lists) if name]
+        original = self.original.file if self.original else None
+        return [name for name in (*singles, self.learned, original, *lists) if name]
 
 
 class Run:
@@ -143,6 +158,9 @@ class Run:
             return safetensors.numpy.load(self._read(name))
         except safetensors.SafetensorError as error:
             raise self._damaged(name, error) from None
+
+    def original(self) -> dict[str, np.ndarray] | None:
+        return self.arrays(self.manifest.original.file) if self.manifest.original else None
 
     def table(self, name: str) -> pa.Table:
         try:

@@ -92,6 +92,9 @@ class MacCounter(DispatchMode):
         """Return the MACs so far, and what torch's own formulas make of the same operators."""
         return np.array([self._macs, self._registered])
 
+    def counted(self, macs: int, output: Any) -> None:
+        """Is called after each operator that has MACs."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
@@ -101,6 +104,7 @@ class MacCounter(DispatchMode):
         registered = formula(*args, **kwargs, out_val=output) // 2 if formula else 0
         self._registered += registered
 
+        before = self._macs
         for_image = any(map(self._is_activation, tensors))
         if for_image and torch.Tag.pointwise not in func.tags:
             dense = all(x.layout == torch.strided and not x.is_quantized for x in tensors)
@@ -115,6 +119,8 @@ class MacCounter(DispatchMode):
                     "your own operator a formula with torch.utils.flop_counter."
                     "register_flop_formula"
                 )
+        if self._macs > before:
+            self.counted(self._macs - before, output)
         if for_image or _starts_an_activation(name, tensors, output):
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor):

@@ -39,7 +39,7 @@ def probe(
     network: nn.Module, example: Example, channels_last: bool = False, batch: int = 1
 ) -> None:
     """Run every option, and raise a `RaynasError` that names the first to fail."""
-    inputs = _blank(network, example, batch)
+    inputs = blank_for(network, example, batch)
     if channels_last:
         inputs = map_tensors(_with_channels_last, inputs)
     with torch_threads(1):  # for so few examples, threads only wait
@@ -50,7 +50,7 @@ def count_macs(
     network: nn.Module, example: Example
 ) -> tuple[Counter[Scope], Counter[Scope], tuple[int, ...]]:
     """Return both of `MacCounter`'s readings within each scope, and one output's shape."""
-    inputs = _blank(network, example, 1)
+    inputs = blank_for(network, example, 1)
     # Outside inference mode, composite operators decompose.
     with torch.inference_mode(False), torch_threads(1), MacCounter(inputs) as counter:
         spent, output = meter(network, inputs, counter.read)
@@ -65,12 +65,43 @@ def meter(network: nn.Module, inputs: Any, read: Callable[[], Any]) -> tuple[dic
 
     The network runs in evaluation mode, and each module then returns to its own mode.
     """
-    with ExitStack() as stack:
-        visitor = _Visitor(network, inputs, read, stack)
-        visitor.intercept(network)
-        with torch.no_grad(), visitor.within(()):
-            output = call(network, inputs)
+    with visiting(network, inputs, read) as visitor:
+        output = visitor.run()
     return visitor.spent, output
+
+
+@contextmanager
+def visiting(
+    network: nn.Module, inputs: Any, read: Callable[[], Any] = lambda: 0
+) -> Iterator["Visitor"]:
+    with ExitStack() as stack:
+        visitor = Visitor(network, inputs, read, stack)
+        visitor.intercept(network)
+        yield visitor
+
+
+@contextmanager
+def running_modules(
+    network: nn.Module,
+    entered: Callable[[nn.Module, Any, Any], None] = lambda module, args, kwargs: None,
+    left: Callable[[nn.Module, Any], None] = lambda module, output: None,
+) -> Iterator[list[nn.Module]]:
+    """Yield a list that holds the modules that are running, the outermost first."""
+    running: list[nn.Module] = []
+
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+        running.append(module)
+        entered(module, args, kwargs)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        left(module, output)
+        running.pop()
+
+    with ExitStack() as stack:
+        for module in network.modules():
+            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave))
+        yield running
 
 
 def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]:
@@ -82,7 +113,7 @@ def scope_names(network: nn.Module, scopes: Iterable[Scope]) -> dict[Scope, str]
     }
 
 
-def _blank(network: nn.Module, example: Example, batch: int) -> Any:
+def blank_for(network: nn.Module, example: Example, batch: int) -> Any:
     device = next(chain(network.parameters(), network.buffers(), [torch.empty(0)])).device
     return example.blank(batch, device)
 
@@ -91,17 +122,23 @@ def _with_channels_last(x: Tensor) -> Tensor:
     return x.to(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
-class _Visitor:
+class Visitor:
+    """Runs every option of a network. `scope` says within which it is."""
+
     def __init__(
         self, network: nn.Module, inputs: Any, read: Callable[[], Any], stack: ExitStack
     ) -> None:
-        self.network, self.read, self.stack = network, read, stack
+        self.network, self.inputs, self.read, self.stack = network, inputs, read, stack
         self.input_shapes = _shapes(inputs)
         self.spent: dict[Scope, Any] = {}
         self.claimed = 0
         self.modes: dict[nn.Module, bool] = {}  # whether each module was training
         self.edges: set[nn.Module] = set()
         self.scope: Scope = ()
+
+    def run(self) -> Any:
+        with torch.no_grad(), self.within(()):
+            return call(self.network, self.inputs)
 
     def intercept(self, root: nn.Module) -> None:
         """Until the stack is closed, each choice and cell in `root` runs all of its options."""

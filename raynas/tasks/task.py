@@ -22,6 +22,8 @@ from raynas.trees import count_of, main_output, map_tensors
 Function = Callable[[Any, Any], Any]  # of an output and its target
 Predict = Callable[[Split], Iterator[tuple[Any, Any]]]  # yields each block's output and target
 
+_TEMPERATURE = 4
+
 
 class Task:
     """What a network is trained and judged for.
@@ -79,6 +81,18 @@ class Task:
     def training_loss(self, output: Any, target: Any, smoothing: float) -> Tensor:
         """Return the loss to train by. Only a classifier's has label `smoothing`."""
         return self.loss(output, target)
+
+    def divergence(self, output: Any, taught: Tensor, target: Any) -> Tensor:
+        """Return how far an output is from a teacher's, as a mean over the batch.
+
+        Between logits of classes that is Hinton et al.'s softened Kullback-Leibler divergence.
+        Between other outputs it is the squared error, as a share of the teacher's variance.
+        """
+        output = main_output(output)
+        if (axis := _class_axis(output, target)) is None:
+            return (output - taught).square().mean() / (taught.var(correction=0) + 1e-12)
+        own, other = ((x / _TEMPERATURE).log_softmax(axis) for x in (output, taught))
+        return _TEMPERATURE**2 * (other.exp() * (other - own)).sum(axis).mean()
 
     def scoring(self, count: int) -> "Scoring":
         """Return what takes in the outputs on `count` examples, and gives their score."""
@@ -201,6 +215,16 @@ def as_score(metric: MetricInfo, estimate: Estimate, loss: float) -> Score:
         return Score(-math.inf, 0, math.inf)
     running = tuple(metric.sign * value for value in estimate.running)
     return Score(metric.merit(estimate.value), estimate.standard_error, loss, running)
+
+
+def _class_axis(output: Tensor, target: Any) -> int | None:
+    """Return the axis of an output that whole-numbered targets index, if there is one."""
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        return None
+    axes = (axis for axis in (1, output.ndim - 1) if 0 < axis < output.ndim)
+    return next(
+        (a for a in axes if output.select(a, 0).shape == target.shape and output.shape[a] > 1), None
+    )
 
 
 def _for_each_example(metric: Function, output: Any, target: Any) -> tuple[Tensor]:

@@ -52,7 +52,8 @@ class ConfigSpace:
                 "give the searcher a space="
             )
         if network:
-            self.space = Space(self._choices, network.charges, cost_names=network.cost_names)
+            products = network.products.items if network.products else ()
+            self.space = Space(self._choices, network.charges, (), network.cost_names, products)
         else:
             self.space = Space(self._choices)
 

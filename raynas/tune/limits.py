@@ -24,12 +24,12 @@ class ConfigLimits:
     ) -> None:
         numbers = {n: parse_milliseconds(b) if n == LATENCY else b for n, b in bounds.items()}
         try:
-            self._bounds = TypeAdapter(dict[str, Quantity]).validate_python(numbers)
+            others = {n: b for n, b in numbers.items() if n not in tabled}
+            self._others = TypeAdapter(dict[str, Quantity]).validate_python(others)
             self._tabled = Limits.model_validate({n: b for n, b in bounds.items() if n in tabled})
         except ValidationError as error:
             raise RaynasError(explain(error, "limits.")) from None
         self._cost = cost
-        self._others = {n: b for n, b in self._bounds.items() if n not in tabled}
         if self._others and cost is None:
             name = next(iter(self._others))
             raise RaynasError(
@@ -38,7 +38,7 @@ class ConfigLimits:
             )
 
     def __str__(self) -> str:
-        return f"the limits {self._bounds}"
+        return f"the limits {self._tabled.model_dump(exclude_none=True) | self._others}"
 
     def on(self, configs: ConfigSpace) -> tuple[Feasible, Callable[[SpacePath], float]]:
         """Return the paths within the table's limits, and a path's excess over the other limits."""

@@ -15,7 +15,7 @@ from raynas.cluster.shipping import serialise
 from raynas.data.protocols import Split
 from raynas.data.splits import TRAIN
 from raynas.engine.device import dedicate_process
-from raynas.engine.scorer import default_block
+from raynas.engine.importance import sort_channels
 from raynas.engine.work import Bench, Problem
 from raynas.errors import RaynasError
 from raynas.inputs.loading import new_inputs
@@ -31,8 +31,9 @@ def score_paths(run: api.Location | Result) -> Any:
     """Return a trainable that scores a path with a finished run's supernet, as its search did.
 
     It reports `score`, `standard_error`, `loss`, `macs` and `params` once, and `accuracy` too where
-    that is the metric. Its `space` attribute is for the searcher. Pass `reuse_actors=True` to
-    `TuneConfig`, or each trial starts a process.
+    that is the metric. Inside a pretrained model it adds the `divergence` from the teacher. Its
+    `space` attribute is for the searcher. Pass `reuse_actors=True` to `TuneConfig`, or each trial
+    starts a process.
     """
     result = run if isinstance(run, Result) else api.load(run)
     return _bound(ScorePath, replace(result.problem(), supernet=result.supernet), result.settings)
@@ -42,10 +43,14 @@ def train_paths(space: SpaceLike, data: Any, **settings: Any) -> Any:
     """Return a trainable that trains a path alone, from the space's initial weights.
 
     It reports what `score_paths` does after every epoch. The arguments are those of
-    `raynas.search`, and `config["training"]` may override the `training` settings.
+    `raynas.search`, and `config["training"]` may override the `training` settings. A pretrained
+    model has its channels sorted first, and each path is fine-tuned from its slice.
     """
     inputs = new_inputs(*api.parse_request(space, data, settings))
-    return _bound(TrainPath, inputs.problem, inputs.settings, inputs.data.split(TRAIN))
+    problem, train = inputs.problem, inputs.data.split(TRAIN)
+    if problem.supernet.pretrained:
+        sort_channels(problem.supernet, problem.task, train, torch.device("cpu"))
+    return _bound(TrainPath, problem, inputs.settings, train)
 
 
 def _bound(
@@ -63,9 +68,7 @@ class _PathTrainable(tune.Trainable):
         dedicate_process(torch.get_num_threads())  # Ray has set them to the trial's CPUs
         problem, self._settings, train = cloudpickle.loads(job)
         device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
-        block = self._settings.scoring.block or default_block(problem.supernet.example, device.type)
-        scoring = self._settings.scoring.model_copy(update={"block": block})
-        self._bench = Bench(problem, scoring, device, lambda _: train)
+        self._bench = Bench(problem, self._settings.scoring, device, lambda _: train)
         self.reset_config(config)
 
     def reset_config(self, new_config: Config) -> bool:
@@ -80,6 +83,8 @@ class _PathTrainable(tune.Trainable):
         metric, space = self._bench.problem.task.metric, self._bench.problem.supernet.space
         names = ["score", "accuracy"] if metric.is_accuracy else ["score"]
         report = dict.fromkeys(names, metric.sign * score.merit) | space.cost(self._path)
+        if score.divergence is not None:
+            report["divergence"] = score.divergence
         return report | {"standard_error": score.standard_error, "loss": score.loss, "done": done}
 
 

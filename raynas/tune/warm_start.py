@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raynas.discriminator.shrinker import Shrinker
+from raynas.discriminator.ordered import shrinker_for
 from raynas.results.record import read_scores
 from raynas.results.result import Result
 from raynas.searchers.opinion import Opinion
@@ -12,7 +12,7 @@ from raynas.space.limits import Feasible
 def _opinion_of(result: Result) -> Opinion:
     result.require_supernet()
     settings, space = result.settings, result.supernet.space
-    scores, shrinker = read_scores(result.run, space), Shrinker(space, settings.rule)
+    scores, shrinker = read_scores(result.run, space), shrinker_for(space, settings.rule)
     final = scores.pop(result.run.manifest.step)
     for step in sorted(scores):
         shrinker.shrink(step, scores[step])

@@ -9,20 +9,21 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from raynas.errors import RaynasError
+from raynas.errors import RaynasError, first_line
 from raynas.networks.blocks import last_linear
 
 
-def download(repository: str) -> Path:
+def download(
+    repository: str, way_out: str = "give a file, as in --model NAME=FILE, or --no-pretrained"
+) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # the hub's client has many kinds
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise RaynasError(
-            f"cannot download the weights {repository}: {reason}; give a file, as in --model "
-            "NAME=FILE, or --no-pretrained"
+            f"cannot download the weights {repository}: {reason}; {way_out}"
         ) from None
 
 

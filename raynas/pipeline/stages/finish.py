@@ -60,12 +60,15 @@ class Finish(Stage):
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
         front = _USUAL_FRONT if len(plan.settings.objectives) > 1 else 1
-        networks = 2 + (front / pace.trainers if plan.paths else 0)
+        inherits = plan.paths and not (
+            plan.settings.is_pretrained and plan.settings.confirm.trainings
+        )
+        networks = 2 + (front / pace.trainers if inherits else 0)
         return {"starting and finishing": _WRITING_SECONDS + networks * pace.alone[1]}
 
     def _time_networks(self, search: Search) -> None:
         """Measure the latency of the finalists, of the front, and of what gives way on it."""
-        inputs, space, timings = search.plan.inputs, search.space, dict[str, float]()
+        inputs, space, timings = search.plan.inputs, search.space, dict(search.run.manifest.timings)
         while inputs.latency and inputs.latency.is_local():
             search.record.commit(timings=dict(timings))
             networks = map(space.architecture, [*self.inherited(search), *search.record.finalists])
@@ -86,7 +89,7 @@ class Finish(Stage):
             rows.append(Inherited(space.architecture(path), score, space.cost(path), search.step))
             prefix = statistics_prefix(rows[-1].architecture)
             statistics |= {prefix + name: array for name, array in arrays.items()}
-        if rows:
+        if rows or search.record.evaluations:
             table = search.record.tables.table(rows)
             search.record.commit(rescored=put_table(search.run.folder, "rescored", table))
         return statistics

@@ -19,6 +19,7 @@ from raynas.searchers.nsga2 import NSGA2Search
 from raynas.searchers.protocol import Searcher, SearchProblem
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
+from raynas.space.limits import Feasible
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import SpacePath, as_paths
 
@@ -30,7 +31,7 @@ class SearchSupernet(Stage):
     def run(self, search: Search) -> None:
         search.begin("search", "search")
         scoring, settings = Scoring(search, with_objectives=True), search.settings
-        searcher = _searcher(search.plan, search.shrunk)
+        searcher = _searcher(search.plan, search.feasible, search.shrunk)
         asked: set[SpacePath] = set()
         idle = 0
 
@@ -62,7 +63,7 @@ class SearchSupernet(Stage):
         search.display.reach(SCORING, search.record.evaluations, search.record.evaluations)
 
     def check(self, draft: Plan) -> None:
-        _checked(draft, _searcher(draft, Shrunk()).ask(2))
+        _checked(draft, _searcher(draft, draft.inputs.feasible, Shrunk()).ask(2))
 
     def paths(self, plan: Plan) -> int:
         return min(plan.settings.search.evaluations, plan.inputs.feasible.count)
@@ -71,7 +72,7 @@ class SearchSupernet(Stage):
         return {"scoring": self.paths(plan) * pace.path}
 
 
-def _searcher(plan: Plan, shrunk: Shrunk) -> Searcher:
+def _searcher(plan: Plan, feasible: Feasible, shrunk: Shrunk) -> Searcher:
     settings, name = plan.settings, plan.settings.search.algorithm
     make = SEARCHERS.get(name) or plan.inputs.passed.searcher
     if not callable(make):
@@ -82,7 +83,7 @@ def _searcher(plan: Plan, shrunk: Shrunk) -> Searcher:
         make = imported(name, "searcher")
     counts = len(settings.objectives), settings.search.population
     rng = stream(settings.seed, "search")
-    return make(SearchProblem(plan.inputs.feasible, rng, shrunk, *counts))
+    return make(SearchProblem(feasible, rng, shrunk, *counts))
 
 
 def _checked(plan: Plan, proposed: Any) -> list[SpacePath]:
@@ -91,8 +92,8 @@ def _checked(plan: Plan, proposed: Any) -> list[SpacePath]:
     rows = space.rows(proposed)
     if ((rows < -1) | (rows >= space.sizes)).any():
         raise RaynasError("the searcher proposed an option that the space does not have")
-    paths, costs = space.diagram.walk(np.maximum(rows, 0))
-    if (costs > feasible.bounds).any():
+    paths = space.diagram.walk(np.maximum(rows, 0))[0]
+    if (space.costs(paths) > feasible.bounds).any():
         raise RaynasError("the searcher proposed a path over the limits; use feasible.new_among")
     return as_paths(paths)
 

@@ -51,6 +51,7 @@ class Search:
 
     Attributes:
         step: The training steps that have been taken.
+        feasible: The paths to draw from.
         shrunk: The part of the space that the discriminators have kept so far.
     """
 
@@ -70,6 +71,20 @@ class Search:
         self._steps_per_call = 1
         display.reach(TRAINING, self.step, plan.steps)
         display.reach(SCORING, record.evaluations, plan.paths)
+
+    @property
+    def screen(self) -> Shrunk:
+        """What random draws must pass. A ladder draws from its shrunk space directly."""
+        return Shrunk() if self.settings.is_pretrained else self.shrunk
+
+    def configure(self) -> None:
+        """Set the workers to the run's checkpoint, with that phase's schedule and teacher."""
+        settings, run = self.settings, self.run
+        is_whole = settings.is_pretrained and not run.manifest.original
+        training = settings.original_training if is_whole else settings.training
+        first = 0 if is_whole else settings.first_step(self.plan.inputs.examples)
+        course = settings.seed, self.step, run.arrays(run.manifest.checkpoint), first
+        self.workers.configure(training, settings.scoring, *course, run.original())
 
     def begin(self, stage: str, work: str) -> None:
         """Show this stage as the run's status, and count the time from now on for this work."""

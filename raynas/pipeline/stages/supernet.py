@@ -16,6 +16,7 @@ from raynas.scores import Score
 from raynas.searchers.protocol import SearchProblem
 from raynas.searchers.random_search import RandomSearch
 from raynas.seeds import stream
+from raynas.space.ladder import Ladder
 from raynas.space.sampling import paths_in_a_step, training_paths
 from raynas.space.shrunk import Shrunk
 from raynas.space.space import SpacePath
@@ -26,7 +27,8 @@ _FITTING_SECONDS = 0.5  # of one discriminator
 class TrainSupernet(Stage):
     def run(self, search: Search) -> None:
         search.begin("training", "training")
-        train(search, 0, self.steps(search.plan))
+        first = search.settings.first_step(search.plan.inputs.examples)
+        train(search, first, first + self.steps(search.plan))
 
     def steps(self, plan: Plan) -> int:
         return plan.settings.training.steps(plan.inputs.examples)
@@ -41,15 +43,15 @@ class TrainAndShrink(TrainSupernet):
         bounds = stage_bounds(search.settings, search.plan.inputs.examples)
         search.discriminator.start()
         search.begin("warm-up", "training")
-        train(search, 0, bounds[0])  # line 1
+        train(search, search.settings.first_step(search.plan.inputs.examples), bounds[0])  # line 1
         for number, (start, end) in enumerate(pairwise(bounds), 1):
             search.begin(f"shrinking {number} of {len(bounds) - 1}", "labelling")
             label(search, start)  # lines 4 to 9
-            search.shrunk = shrink(search, start)  # lines 10 and 11
+            shrink(search, start)  # lines 10 and 11
             train(search, start, end)  # line 12
 
-    def steps(self, plan: Plan) -> int:
-        return stage_bounds(plan.settings, plan.inputs.examples)[-1]
+    def check(self, draft: Plan) -> None:
+        stage_bounds(draft.settings, draft.inputs.examples)
 
     def paths(self, plan: Plan) -> int:
         shrinking = plan.settings.shrinking
@@ -65,7 +67,7 @@ def train(search: Search, start: int, end: int) -> None:
     if search.step < end:
         sampling = search.settings.training.sampling
         rng = stream(search.settings.seed, "training paths", start)
-        paths = training_paths(sampling, end - start, search.feasible, search.shrunk, rng)
+        paths = training_paths(sampling, end - start, search.feasible, search.screen, rng)
         search.train(start, paths, paths_in_a_step(sampling, search.space))
 
 
@@ -76,7 +78,7 @@ def label(search: Search, step: int) -> None:
         return
     settings, shrinking, scoring = search.settings, search.settings.shrinking, Scoring(search)
     rng = stream(settings.seed, "labels", step)
-    paths = RandomSearch(SearchProblem(search.feasible, rng, search.shrunk)).ask(shrinking.paths)
+    paths = RandomSearch(SearchProblem(search.feasible, rng, search.screen)).ask(shrinking.paths)
 
     def evaluate(some: Sequence[SpacePath], race: Race | None) -> list[Score]:
         scoring.use(race, some)
@@ -90,8 +92,8 @@ def label(search: Search, step: int) -> None:
         scoring.evaluate(paths)
 
 
-def shrink(search: Search, step: int) -> Shrunk:
-    """Fit a discriminator to the step's scores, and return the space that is kept."""
+def shrink(search: Search, step: int) -> None:
+    """Fit a discriminator to the step's scores, and keep the space that it prefers."""
     record, shrinking = search.record, search.settings.shrinking
     record.spend_on("discriminator")
     stage = search.discriminator.shrink(step)
@@ -100,11 +102,16 @@ def shrink(search: Search, step: int) -> Shrunk:
         low, high = (record.metric.format(end(values, default=0)) for end in (min, max))
         reason = why_not_shrunk(stage, shrinking)
         but = f", but {reason}" if reason else ""
+        share = f"{stage['share']:.0%}" if stage["share"] >= 0.01 else "under 1%"
         search.display.say(
-            f"Step {step}: {len(values)} paths score {low} to {high}{but}; {stage['share']:.0%} of "
-            "the space is kept"
+            f"Step {step}: {len(values)} paths score {low} to {high}{but}; {share} of the space "
+            "is kept"
         )
-    return Shrunk(search.discriminator.scores, shrinking.epsilon)
+    search.shrunk = Shrunk(search.discriminator.scores, shrinking.epsilon)
+    if isinstance(search.feasible, Ladder):
+        search.feasible = search.feasible.shrunk_to(
+            search.discriminator.members(), shrinking.epsilon
+        )
 
 
 def stage_bounds(settings: Settings, examples: int) -> list[int]:
@@ -115,5 +122,10 @@ def stage_bounds(settings: Settings, examples: int) -> list[int]:
             f"{steps} training steps are too few for a warm-up and shrinking.stages="
             f"{shrinking.stages}; raise training.epochs"
         )
-    warmup = min(max(round(shrinking.warmup * steps), 1), steps - shrinking.stages)
-    return [warmup + (steps - warmup) * n // shrinking.stages for n in range(shrinking.stages + 1)]
+    warmup = max(round(shrinking.warmup * steps), 1) if shrinking.warmup else 0
+    warmup = min(warmup, steps - shrinking.stages)
+    first = settings.first_step(examples) + warmup
+    spare, stages = steps - warmup - shrinking.stages, shrinking.stages
+    if settings.is_pretrained:  # early stages are short, so that most steps go to good paths
+        return [first + n + spare * n**2 // stages**2 for n in range(stages + 1)]
+    return [first + n + spare * n // stages for n in range(stages + 1)]

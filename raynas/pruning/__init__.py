@@ -1,0 +1,1 @@
+"""Finding what can be cut from an ordinary module."""

@@ -1,0 +1,64 @@
+"""Any of timm's models as an elastic space, named as in `timm:resnet50.a1_in1k`."""
+
+from typing import Any
+
+from torch import nn
+
+from raynas.errors import RaynasError, first_line, suggest
+from raynas.pruning.elastic import elastic
+from raynas.supernet.inputs import Example
+from raynas.zoo.weights import download
+
+PREFIX = "timm:"
+_HEAD_DEVIATION = 0.01  # of a new classifier's weights, so that its first steps spoil no features
+
+
+def configuration(space: str) -> Any:
+    """Return timm's facts on a model's weights. Only its registered names are taken."""
+    try:
+        import timm
+    except ImportError:
+        raise RaynasError(f"{space} needs timm: pip install timm") from None
+    name = space.removeprefix(PREFIX)
+    if name not in (known := [*timm.list_models(), *timm.list_pretrained()]):
+        raise RaynasError(f"timm has no model {name!r}; {suggest(name, known)}")
+    return timm.get_pretrained_cfg(name)
+
+
+def space_of(space: str, channels: int, classes: int, image_size: tuple[int, ...]) -> nn.Module:
+    """Return the space without its weights, which a finished run holds itself."""
+    example = Example.of_images((channels, *image_size)).blank(2)
+    return elastic(_model(space, channels, classes, image_size), example)
+
+
+def load_pretrained(
+    space: str, network: nn.Module, channels: int, classes: int, image_size: tuple[int, ...]
+) -> None:
+    """Give the space its published weights, and a new classifier."""
+    if not (repository := configuration(space).hf_hub_id):
+        raise RaynasError(f"the model hub has no weights for {space}; choose another model")
+    file = download(repository, "check the connection, or pass raynas.elastic(model, example)")
+    weights = {"pretrained_cfg_overlay": {"file": str(file), "custom_load": False}}
+    model: Any = _model(space, channels, classes, image_size, pretrained=True, **weights)
+    heads = model.get_classifier()
+    for head in heads if isinstance(heads, tuple) else [heads]:
+        for layer in head.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == classes:
+                nn.init.normal_(layer.weight, std=_HEAD_DEVIATION)
+    network.load_state_dict(model.state_dict())
+
+
+def _model(
+    space: str, channels: int, classes: int, image_size: tuple[int, ...], **options: Any
+) -> nn.Module:
+    if configuration(space).fixed_input_size:
+        options["img_size"] = image_size
+    import timm
+
+    try:
+        name = space.removeprefix(PREFIX)
+        return timm.create_model(name, num_classes=classes, in_chans=channels, **options)
+    except Exception as error:
+        raise RaynasError(
+            f"timm cannot build {space} for this data: {first_line(error)}"
+        ) from error
