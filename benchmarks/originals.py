@@ -145,10 +145,10 @@ def fine_tune(
     steps=None,
     teacher=None,
     resolution=None,
-    rate=2e-3,
+    rate=3e-3,
     batch=32,
-    temperature=2.0,
-    weight=0.5,
+    temperature=4.0,
+    weight=0.9,
     seed=0,
 ):
     """Train in place for so many CPU `seconds`, or `steps`, and return the number of steps.
