@@ -50,7 +50,8 @@ class Calibration:
             elif isinstance(module, BatchNorm):
                 self.overrides[module, "forward"] = partial(self._normalise, module, module.forward)
         for conv, norm, activation in folds:
-            fused = partial(self._conv_norm, conv, norm, activation or nn.Identity())
+            # A new module, since the network's own is still called, and must be called only once.
+            fused = partial(self._conv_norm, conv, norm, type(activation or nn.Identity())())
             self.overrides[conv, "forward"] = fused
             self.overrides[norm, "forward"] = partial(self._rest_of, norm, activation)
             if activation:

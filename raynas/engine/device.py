@@ -50,8 +50,10 @@ def dedicate_process(threads: int) -> None:
     """Set up a process that does nothing but run networks.
 
     glibc hands large blocks back to the kernel as they are freed, so that every layer's output
-    is faulted in afresh, which can cost more than computing it. It is told to keep them.
+    is faulted in afresh, which can cost more than computing it. It is told to keep them. Likewise
+    oneDNN keeps 1,024 compiled kernels, too few for a space of widths, and compiles them again.
     """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
     # Threads beyond the cores that the process may use spin while they wait for each other.
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
     torch.set_num_threads(min(threads, allowed))

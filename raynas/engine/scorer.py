@@ -52,12 +52,15 @@ class ScoringSettings(EngineSettings):
     """Each actor's memory for the outputs of layers that several paths share."""
 
 
-def default_block(example: Example, device_type: str) -> int:
-    """Return how many examples to score at once, so that a CPU's cache or a GPU is filled."""
+def default_block(example: Example, device_type: str, resized: bool = False) -> int:
+    """Return how many examples to score at once, so that a CPU's cache or a GPU is filled.
+
+    Images that are `resized` by each path are taken to have half of their side.
+    """
     first = tensors_in(example.blank(1))[0]
     pixels = first[0, 0].numel() if first.ndim > 2 else first.numel()
     pixels *= 1 if first.is_floating_point() else _TOKEN
-    return max(_BLOCK_PIXELS[device_type] // pixels, _SMALLEST_BLOCK)
+    return max(_BLOCK_PIXELS[device_type] // pixels, _SMALLEST_BLOCK) * (4 if resized else 1)
 
 
 @dataclass
@@ -108,7 +111,7 @@ class Scorer:
 
         # Any first part of this order is spread evenly over the examples, and so over the classes.
         self._order = np.argsort(np.arange(len(validation)) * _GOLDEN % 1)
-        size = settings.block or default_block(supernet.example, device.type)
+        size = settings.block or default_block(supernet.example, device.type, bool(supernet.resize))
         self._blocks = list(validation[self._order].blocks(size, device))
         self._taught = [teacher(block.inputs()) for block in self._blocks] if teacher else []
         self._calibrates = has_batch_norm(supernet)

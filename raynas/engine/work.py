@@ -32,7 +32,11 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True)
 class Problem:
-    """What is being searched. `supernet` has its initial weights, and is never trained."""
+    """What is being searched. `supernet` has its initial weights, and is never trained.
+
+    Attributes:
+        final_calibration: For finished networks, if it has more examples than `calibration`.
+    """
 
     supernet: Supernet
     task: Task
@@ -40,6 +44,7 @@ class Problem:
     calibration: Split
     validation_subset: Split
     teacher: nn.Module | None = None
+    final_calibration: Split | None = None
 
     def with_weights(self, weights: Arrays) -> Supernet:
         """Return a copy of the supernet that has these weights."""
@@ -72,9 +77,11 @@ class Bench:
         device: torch.device,
         fetch_split: Callable[[int], Split],
     ) -> None:
-        block = settings.block or default_block(problem.supernet.example, device.type)
+        example, resized = problem.supernet.example, bool(problem.supernet.resize)
+        block = settings.block or default_block(example, device.type, resized)
         self.problem, self.device, self.split = problem, device, fetch_split
-        self.judge = Judge(problem.task.to(device), problem.calibration, block, device)
+        calibration = problem.final_calibration or problem.calibration
+        self.judge = Judge(problem.task.to(device), calibration, block, device)
         self._settings, self._step = settings, -1
 
     @cached_property

@@ -18,7 +18,12 @@ from raynas.engine.objectives import Objective, arguments_of
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.work import Problem
 from raynas.errors import RaynasError
-from raynas.inputs.pretrained import user_teacher, with_its_defaults, with_its_preprocessing
+from raynas.inputs.pretrained import (
+    FINAL_CALIBRATION,
+    user_teacher,
+    with_its_defaults,
+    with_its_preprocessing,
+)
 from raynas.inputs.spaces import Shape, SpaceLike, build_supernet, load_weights
 from raynas.inputs.tasks import built_in_task, check_outputs, try_task, user_task
 from raynas.request.imports import imported
@@ -151,7 +156,10 @@ def assemble_inputs(
         feasible = Ladder(supernet.space, rule.limits, rule.traded, rule.budgets)
     if prior:
         feasible = Probable(supernet.space, prior, settings.limits, PRIOR_SMOOTHING)
-    problem = Problem(supernet, task, _objectives(settings, passed), *sets, teacher)
+    final = None
+    if supernet.pretrained and scoring.calibration_images < FINAL_CALIBRATION:
+        final = task.scoring_sets(data, FINAL_CALIBRATION, 1, rng)[0]
+    problem = Problem(supernet, task, _objectives(settings, passed), *sets, teacher, final)
     if problem.objectives:  # a mistake in one should not wait for the search
         scorer = Scorer(
             supernet, sets[0][:8], sets[1], ScoringSettings(), torch.device("cpu"), task

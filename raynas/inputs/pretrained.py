@@ -17,6 +17,7 @@ from raynas.supernet.supernet import Normalize, Supernet
 from raynas.trees import main_output
 from raynas.zoo.timm_models import PREFIX, configuration
 
+FINAL_CALIBRATION = 256  # examples; a few dozen rank paths, but cost a network a point of accuracy
 _BUDGETS = 4
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "shrinking": {"warmup": 0, "paths": 64, "epsilon": 0, "racing": False},
@@ -75,7 +76,11 @@ def user_teacher(
     if settings.method.endswith("darts"):
         raise RaynasError(f"{settings.method} does not distil; leave out the teacher, or use pdnas")
     teacher = passed if callable(passed) else imported(settings.teacher, "teacher")
-    teacher = teacher() if callable(teacher) and not isinstance(teacher, nn.Module) else teacher
+    if callable(teacher) and not isinstance(teacher, nn.Module):
+        try:
+            teacher = teacher()
+        except Exception as error:
+            raise RaynasError(f"calling the teacher's function raised {error!r}") from error
     if not isinstance(teacher, nn.Module):
         raise RaynasError(f"the teacher is a {type(teacher).__name__}, not an nn.Module")
     own, teacher = getattr(teacher, "pretrained_cfg", None), copy_network(teacher).cpu().eval()

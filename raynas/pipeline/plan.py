@@ -79,7 +79,7 @@ def make_plan(
 def _for_the_devices(draft: Plan, abilities: Abilities) -> dict[str, Any]:
     settings, inputs, supernet = draft.settings, draft.inputs, draft.inputs.problem.supernet
     training, scoring, cluster = settings.training, settings.scoring, settings.cluster
-    block = scoring.block or default_block(supernet.example, cluster.device)
+    block = scoring.block or default_block(supernet.example, cluster.device, bool(supernet.resize))
     changes: dict[str, Any] = {
         "training.micro_batch": min(training.micro_batch or training.batch, abilities.micro_batch),
         "scoring.block": min(block, abilities.block),

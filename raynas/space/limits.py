@@ -46,20 +46,15 @@ def format_quantity(value: float) -> str:
     return f"{value:.4g}"
 
 
-def _as_share(value: Any) -> Any:
-    """Return `25 %` or `12,5%` in the one form that is stored, and anything else unchanged."""
+def _number_or_share(value: Any, number: Callable[[Any], float]) -> float | str:
+    """Return `25 %` or `12,5%` in the one form that is stored, and anything else as a number."""
     match = re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", str(value))
     if not match:
-        return value
-    percent = float(match[1].replace(",", "."))
+        return number(value)
+    percent = Decimal(match[1].replace(",", "."))
     if not 0 < percent <= 100:
         raise ValueError(f"the share {value} must be above 0% and at most 100%")
-    return f"{percent:g}%"
-
-
-def _number_or_share(value: Any, number: Callable[[Any], float]) -> float | str:
-    shown = _as_share(value)
-    return shown if isinstance(shown, str) and re.fullmatch(r"[\d.e-]+%", shown) else number(value)
+    return f"{percent.normalize():f}%"
 
 
 Quantity = Annotated[float, BeforeValidator(parse_quantity), Field(gt=0)]

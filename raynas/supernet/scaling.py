@@ -20,7 +20,7 @@ from raynas.supernet.inputs import Example
 from raynas.supernet.macs import MacCounter
 from raynas.supernet.probe import Scope, running_modules, torch_threads, visiting
 from raynas.supernet.slicing import dims_in, slicing_of, taking
-from raynas.trees import tensors_in
+from raynas.trees import shapes_of, tensors_in
 
 Factor = tuple[Dim, tuple[int, ...]]  # a number for each of the Dim's values
 Term = tuple[tuple[Factor, ...], float]  # an amount, times all of the factors
@@ -68,13 +68,20 @@ def operators(network: nn.Module, example: Example, resize: nn.Module | None) ->
     dims = dims_in(network)
     widths = [dim for dim in dims if not isinstance(dim, Switch) and len(dim.values) > 1]
 
+    shapes: set[tuple[tuple[int, ...], ...]] = set()
+
     def count(values: dict[Dim, int]) -> list[_Counted]:
         with taking({dim: dim.values[-1] for dim in dims} | values):
             inputs = example.blank(1)
             try:
-                return _count(network, resize(inputs) if resize else inputs)
+                counts, output = _count(network, resize(inputs) if resize else inputs)
             except RaynasError as error:
                 raise RaynasError(f"with some Dims below their largest values, {error}") from error
+        if set(values) <= set(widths):
+            shapes.add(tuple(shapes_of(output)))
+        if len(shapes) > 1:
+            raise RaynasError("the output's shape changes with a Dim; end with a fixed width")
+        return counts
 
     found = list(map(_operator, count({})))
 
@@ -130,7 +137,7 @@ def _operator(counted: _Counted) -> Operator:
     return Operator(counted.scope, layer, counted.macs, counted.outputs, cut, switches)
 
 
-def _count(network: nn.Module, inputs: Any) -> list[_Counted]:
+def _count(network: nn.Module, inputs: Any) -> tuple[list[_Counted], Any]:
     counts: list[_Counted] = []
 
     class Counter(MacCounter):
@@ -145,5 +152,4 @@ def _count(network: nn.Module, inputs: Any) -> list[_Counted]:
         visiting(network, inputs) as visitor,
         Counter(inputs),
     ):
-        visitor.run()
-    return counts
+        return counts, visitor.run()
