@@ -67,7 +67,8 @@ class ImageBatches:
         pixels = shifted(pixels, places, self._augmentation, rng, size, share).to(self._device)
         labels = self._labels[rows].to(self._device, non_blocking=True)
         pixels, target = image_and_target(pixels, labels, self._masked)
-        return Share(distorted(pixels, self._augmentation, rng, size, share), target, size)
+        inputs = distorted(pixels, self._augmentation, rng, size, share)
+        return Share(inputs, target, size, rows.numpy())
 
     def _decode(self, step: int, share: slice) -> Tensor:
         assert isinstance(self._pixels, Streamed)

@@ -141,18 +141,22 @@ class _ExampleBatches:
             self._order = Order(len(examples), size, seed, examples.labels if balance else None)
         else:
             self._order = _SamplerOrder(examples, size, seed)
+        self._places = np.full(len(examples.dataset), -1)  # a sampler may reach beyond the rows
+        self._places[examples.rows] = np.arange(len(examples))
         self._loader = Prefetcher(self._load, examples.workers, examples.initialise_worker)
 
     def get(self, step: int, rank: int = 0, ranks: int = 1) -> Share:
-        inputs, target, total = self._loader.get(step, slice(rank, None, ranks))
-        return Share(to_device(inputs, self._device), to_device(target, self._device), total)
+        inputs, target, total, rows = self._loader.get(step, slice(rank, None, ranks))
+        places = self._places[np.asarray(rows)]
+        inputs, target = to_device((inputs, target), self._device)
+        return Share(inputs, target, total, places if (places >= 0).all() else None)
 
-    def _load(self, step: int, share: slice) -> tuple[Any, Any, int]:
+    def _load(self, step: int, share: slice) -> tuple[Any, Any, int, np.ndarray]:
         rows = self._order.rows(step)
         rows = self._examples.rows[rows] if self._examples.sampler is None else rows
         rows = np.resize(rows, max(len(rows), 2 * share.step))  # two for every rank, at least
         rng = stream(self._seed, f"transforms of rank {share.start}", step)
-        return *self._examples.load(rows[share], rng), len(rows)
+        return *self._examples.load(rows[share], rng), len(rows), rows[share]
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,15 @@ class Block(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One rank's part of a training batch, which has `total` examples over all ranks."""
+    """One rank's part of a training batch, which has `total` examples over all ranks.
+
+    `rows` are its examples' places in the split, where those are known.
+    """
 
     inputs: Any
     target: Any
     total: int
+    rows: np.ndarray | None = None
 
 
 class Batches(Protocol):

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -71,7 +71,7 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
     auxiliary: NonNegativeFloat = 0
     """The weight of an auxiliary loss: of an `Auxiliary` head, or of further outputs in a tuple."""
-    distillation: float = Field(default=0.7, ge=0, le=1)
+    distillation: float = Field(default=0.9, ge=0, le=1)
     """With a teacher, the weight of the divergence from it. The rest is the task's loss."""
 
     def rate(self, step: int, steps: int) -> float:
@@ -141,7 +141,7 @@ class Trainer:
             settings.precision, device, launch_bound=settings.is_eager
         )
         self._batches = examples.batches(settings.batch, settings, seed, device)
-        self._batching = settings.model_dump_json(include={"batch", *Augmentation.model_fields})
+        self._examples = examples
         self.micro_batch = settings.micro_batch or min(
             settings.batch, examples_that_fit(network, example, device, training=True)
         )
@@ -254,8 +254,8 @@ class Trainer:
         """Take one step, and return its loss and the norm of its gradient."""
         for drop in self._drops:
             drop.rate = self._settings.drop_path * min(self.step / self.steps, 1)
-        parts, losses = self._parts(self._batches), list[Tensor]()
-        taught = [self._taught(part, index) for index, part in enumerate(parts)]
+        lessons, parts, losses = self._lessons, self._parts(self._batches), list[Tensor]()
+        taught = [lessons(part) if lessons else None for part in parts]
         self._widths = {}
         for path in paths:
             if path is not None:
@@ -288,18 +288,19 @@ class Trainer:
         ends = [-(-count * part // parts) for part in range(parts + 1)]
         return [
             Share(
-                rows_of(share.inputs, rows, count), rows_of(share.target, rows, count), share.total
+                rows_of(share.inputs, rows, count),
+                rows_of(share.target, rows, count),
+                share.total,
+                None if share.rows is None else share.rows[rows],
             )
             for rows in map(slice, ends, ends[1:])
         ]
 
-    def _taught(self, part: Share, index: int) -> Tensor | None:
+    @cached_property
+    def _lessons(self) -> Callable[[Share], Tensor] | None:
         if not (self.teacher and self._settings.distillation):
             return None
-        # Trainers on one device with the same seed and batches share the teacher's work.
-        ranks = self.group.size() if self.group else 1
-        batch = self._seed, self._batching, self.micro_batch, ranks, self.step - self.first, index
-        return self.teacher(part.inputs, batch)
+        return self.teacher.lessons(self._examples, self._batches.get(0))
 
     def _accumulate(
         self, part: Share, precision: Precision | None = None, taught: Tensor | None = None
