@@ -203,6 +203,21 @@ def test_depthwise_gradients_are_those_of_the_plain_convolution(size, precision)
             assert (fast - plain).norm() < (1e-2 if precision == "bf16" else 1e-5) * plain.norm()
 
 
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (3, 2), (4, 5)])
+def test_small_maps_in_bf16_have_the_plain_convolution_s_gradients(size):
+    shapes = [(3, 1), (1, 0), ((3, 1), (1, 0)), (4, 2), (7, 3)]
+    for (kernel, padding), stride, bias in product(shapes, (1, 2, (2, 1)), (False, True)):
+        conv = nn.Conv2d(6, 48, kernel, stride, padding, bias=bias)
+        x = torch.randn(3, 6, *size, requires_grad=True)
+        with overridden(faster_kernels(conv)), autocast(CPU, "bf16"):
+            actual = conv(x)
+        assert "Convolution" not in actual.grad_fn.name()
+        inputs, weights = [x, *conv.parameters()], torch.randn(actual.shape)
+        found = ((y, *torch.autograd.grad((y * weights).sum(), inputs)) for y in (actual, conv(x)))
+        for fast, plain in zip(*found, strict=True):
+            assert (fast - plain).norm() < 2e-2 * plain.norm()
+
+
 def test_the_metric_by_hand():
     logits = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]])
     score = score_of(Classification(), logits, torch.tensor([0, 0, 1, 0]))

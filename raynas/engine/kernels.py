@@ -81,7 +81,32 @@ def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -
         dtype = compute_type(x)
         x = Depthwise.apply(x.to(dtype), weight.to(dtype), conv.stride[0])
         return x if bias is None else x + bias.to(dtype)[:, None, None]
+    if learning and _is_mostly_weights(conv, x, padding):
+        return _multiply_windows(x, weight, bias, conv.stride, padding)
     return functional.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def _is_mostly_weights(conv: nn.Conv2d, x: Tensor, padding: Any) -> bool:
+    """Return whether the maps are so small that oneDNN would spend its time reordering weights."""
+    is_dense = conv.groups == 1 and x.ndim == 4 and not isinstance(padding, str)
+    if not (is_dense and x.is_cpu and compute_type(x) == torch.bfloat16):
+        return False
+    windows = x[:, 0].numel() / (conv.stride[0] * conv.stride[1])
+    return windows <= 1.5 * conv.out_channels and not torch.compiler.is_compiling()
+
+
+def _multiply_windows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any
+) -> Tensor:
+    """Convolve by one matrix product, whose gradients take a third to a half of the time."""
+    pixels = x.to(torch.bfloat16).movedim(1, -1)
+    if any(padding):
+        pixels = functional.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    places = torch.arange(pixels.shape[1] * pixels.shape[2]).view(pixels.shape[1:3])
+    places = places.unfold(0, weight.shape[2], stride[0]).unfold(1, weight.shape[3], stride[1])
+    windows = pixels.flatten(1, 2).index_select(1, places.flatten())
+    rows = windows.view(len(x), *places.shape[:2], -1)
+    return functional.linear(rows, weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
 
 
 def _is_dilated_depthwise(conv: nn.Conv2d) -> bool:

@@ -118,7 +118,7 @@ class Optimiser:
         kinds = [MOMENTUM] if self._settings.optimiser == "sgd" else [MOMENTUM, SQUARES]
         tensors: dict[str, Tensor] = {**self.parameters, **self.buffers}
         parts = {
-            kind + name: compact(tensors[kind + name], index, like=tensors[name])
+            kind + name: compact(tensors[kind + name], index)
             for name, index in regions.items()
             for kind in ["", *kinds]
         }
@@ -140,8 +140,9 @@ class Optimiser:
         decay: float,
     ) -> None:
         def buffers(kind: str) -> list[Any]:
-            return [tensors[kind + name] for name in names]
+            return [_in_memory_order(tensors[kind + name], tensors[name]) for name in names]
 
+        gradients = [_in_memory_order(x, tensors[n]) for x, n in zip(gradients, names, strict=True)]
         settings, weights = self._settings, buffers("")
         common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "maximize": False}
         # The fused kernels clip and skip by themselves, so the host need not wait for the norm.
@@ -164,3 +165,8 @@ class Optimiser:
                 buffers(STEPS),
                 **common,
             )
+
+
+def _in_memory_order(x: Tensor, weight: Tensor) -> Tensor:
+    """On a CPU, the fused kernels would copy each channels-last tensor there and back."""
+    return x.movedim(1, -1) if x.ndim == 4 and x.is_cpu and not weight.is_contiguous() else x

@@ -33,11 +33,11 @@ from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import SpacePath
-from raynas.supernet.dim import Dim, Region, region
+from raynas.supernet.dim import Dim, Region, is_narrowed, region
 from raynas.supernet.freezing import set_training
 from raynas.supernet.inputs import Example, call
 from raynas.supernet.overrides import Overrides, overridden
-from raynas.supernet.slicing import compact, cuts_in, dims_in, taking
+from raynas.supernet.slicing import compact, cuts_in, dims_in, gathering, slicing_of, taking
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.classification import Classification
 from raynas.tasks.task import Task
@@ -150,6 +150,7 @@ class Trainer:
         cuts = cuts_in(network)
         self._cuts = {name: cuts[weight] for name, weight in learned.items() if weight in cuts}
         self._dims, self._widths = dims_in(network), dict[Dim, int]()  # the widest in this step
+        self._slicings = list(filter(None, map(slicing_of, parts)))
         self._own_state = self._optimiser.buffers | heads.state_dict(prefix=_AUXILIARY)
 
     def fit(self, epochs: int | None = None) -> float:
@@ -257,17 +258,18 @@ class Trainer:
         lessons, parts, losses = self._lessons, self._parts(self._batches), list[Tensor]()
         taught = [lessons(part) if lessons else None for part in parts]
         self._widths = {}
-        for path in paths:
-            if path is not None:
-                assert isinstance(self.network, Supernet)
-                self.network.select(path)
-                self._widths = {d: max(d.value, self._widths.get(d, 0)) for d in self._dims}
-            for part, lesson in zip(parts, taught, strict=True):
-                if losses and self._settings.graphs:  # a replay overwrites its last gradients
-                    for name, gradient in self._optimiser.take_gradients().items():
-                        self._optimiser.parameters[name].grad = gradient.clone()
-                losses.append(self._accumulate(part, taught=lesson))
-        loss, norm = torch.stack(losses).mean(), self._update()
+        with gathering(self._slicings if len(paths) == 1 else ()) as leaves:
+            for path in paths:
+                if path is not None:
+                    assert isinstance(self.network, Supernet)
+                    self.network.select(path)
+                    self._widths = {d: max(d.value, self._widths.get(d, 0)) for d in self._dims}
+                for part, lesson in zip(parts, taught, strict=True):
+                    if losses and self._settings.graphs:  # a replay overwrites its last gradients
+                        for name, gradient in self._optimiser.take_gradients().items():
+                            self._optimiser.parameters[name].grad = gradient.clone()
+                    losses.append(self._accumulate(part, taught=lesson))
+        loss, norm = torch.stack(losses).mean(), self._update(leaves)
         self.step += 1
         return torch.stack([loss, norm.to(loss)])
 
@@ -333,19 +335,25 @@ class Trainer:
     def _summed(self, gradients: list[Tensor]) -> list[Tensor]:
         return summed_over_ranks(gradients, self.group) if self.group and gradients else gradients
 
-    def _gradients(self, regions: Mapping[str, Region] = {}) -> dict[str, Tensor]:
+    def _gradients(
+        self, regions: Mapping[str, Region] = {}, leaves: Mapping[Tensor, Tensor] = {}
+    ) -> dict[str, Tensor]:
         """Return the gradients summed over the ranks, and take them off the weights."""
         own, weights = self._optimiser.take_gradients(), self._optimiser.parameters
-        own |= {name: compact(own[name], x, like=weights[name]) for name, x in regions.items()}
+        for name, index in regions.items():
+            if name in own:
+                own[name] = compact(own[name], index, like=weights[name])
+            if (leaf := leaves.get(weights[name])) is not None and leaf.grad is not None:
+                own[name] = own[name] + leaf.grad if name in own else leaf.grad
         return dict(zip(own, self._summed(list(own.values())), strict=True))
 
-    def _update(self) -> Tensor:
+    def _update(self, leaves: Mapping[Tensor, Tensor] = {}) -> Tensor:
         weights = self._optimiser.parameters
         with taking(self._widths):
             regions = {
                 name: region(cut, weights[name])
                 for name, cut in self._cuts.items()
-                if weights[name].grad is not None and any(x.size < len(x) for x in cut.values())
+                if (weights[name] in leaves or weights[name].grad is not None) and is_narrowed(cut)
             }
         rate = self._settings.rate(self.step - self.first, self.steps)
-        return self._optimiser.step(self._gradients(regions), rate, regions)
+        return self._optimiser.step(self._gradients(regions, leaves), rate, regions)

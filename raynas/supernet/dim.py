@@ -135,6 +135,10 @@ Cut = dict[int, Extent]  # a tensor's axes that are sliced
 Region = tuple[Any, ...]  # an index into a tensor
 
 
+def is_narrowed(cut: Cut) -> bool:
+    return any(extent.size < len(extent) for extent in cut.values())
+
+
 def region(cut: Cut, tensor: Tensor) -> Region:
     """Return the index of the entries that the selected path keeps."""
     indices: list[Any] = [slice(None)] * (max(cut) + 1)

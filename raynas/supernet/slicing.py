@@ -4,7 +4,7 @@ Such a module gets a subclass of its class, in which each sliced weight and size
 its own `forward` sees the slices, while `parameters()` and `state_dict()` stay whole.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynas.supernet.dim import Cut, Dim, Extent, Region, Switch, region
+from raynas.supernet.dim import Cut, Dim, Extent, Region, Switch, is_narrowed, region
 from raynas.trees import tensors_in
 
 _RECORD = "raynas_slicing"
@@ -32,6 +32,7 @@ class Slicing:
         switch: Whether it runs at all. If not, it returns its input.
         outputs: The length of the tuple that it returns, or 0 for a tensor.
         stand_in: Whether `nn.Identity` can take its place. If not, it leaves its list.
+        leaves: Within `gathering`, the copies that stand in for the slices of weights.
     """
 
     kind: Any
@@ -40,6 +41,7 @@ class Slicing:
     switch: Switch | None = None
     outputs: int = 0
     stand_in: bool = True
+    leaves: dict[Tensor, Tensor] | None = None
 
     def dims(self) -> Iterator[tuple[str, Dim]]:
         """Yield its `Dim`s but the switch, each with the name of something that it sizes."""
@@ -88,6 +90,23 @@ def taking(values: dict[Dim, int]) -> Iterator[None]:
     finally:
         for dim, value in before.items():
             dim.value = value
+
+
+@contextmanager
+def gathering(slicings: Sequence[Slicing]) -> Iterator[dict[Tensor, Tensor]]:
+    """Within the block, each slice of a weight is a dense copy that takes its own gradient.
+
+    That spares a gradient of the whole weight's size. Yield the copies by weight, as they are made.
+    The path must not change meanwhile.
+    """
+    leaves: dict[Tensor, Tensor] = {}
+    try:
+        for slicing in slicings:
+            slicing.leaves = leaves
+        yield leaves
+    finally:
+        for slicing in slicings:
+            slicing.leaves = None
 
 
 def whole(module: nn.Module, name: str) -> Tensor:
@@ -143,8 +162,15 @@ def _subclass(
 
 
 def _tensor(name: str, module: nn.Module) -> Tensor:
-    tensor = whole(module, name)
-    return tensor[region(vars(module)[_RECORD].tensors[name], tensor)]
+    tensor, slicing = whole(module, name), vars(module)[_RECORD]
+    leaves, cut = slicing.leaves, slicing.tensors[name]
+    if not is_narrowed(cut):
+        return tensor
+    if leaves is None or not tensor.requires_grad:
+        return tensor[region(cut, tensor)]
+    if tensor not in leaves:
+        leaves[tensor] = compact(tensor, region(cut, tensor)).requires_grad_()
+    return leaves[tensor]
 
 
 def _attribute(name: str, module: nn.Module) -> int | tuple[int, ...]:
