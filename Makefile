@@ -17,10 +17,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What benchmarks/ compares with. xautodl and NNI pin old versions of what is already installed.
+# What benchmarks/ compares with. These pin other versions of what is already installed.
 peers: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[peers]'
-	$(BIN)/pip install --quiet --no-deps xautodl==1.0.0 nni==3.0
+	$(BIN)/pip install --quiet --no-deps xautodl==1.0.0 nni==3.0 nvidia-modelopt==0.49.0 torchprofile==0.0.4
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv

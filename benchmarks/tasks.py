@@ -16,14 +16,11 @@ import json
 import math
 import shutil
 import sys
-import threading
-import time
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-import psutil
 import torch
+from metering import cached, timed
 from torch import nn
 from torchmetrics.classification import BinaryJaccardIndex, MulticlassAccuracy
 
@@ -151,36 +148,12 @@ def row_of(title, network, test_score):
     }
 
 
-def timed(part):
-    """Return a part's rows, with its wall seconds and the CPU seconds of all its processes."""
-    children, done = {}, threading.Event()
-
-    def watch():
-        # Ray's workers are gone by the end, so their times are read while they run.
-        while not done.wait(0.5):
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    times = child.cpu_times()
-                    children[child.pid] = times.user + times.system
-
-    threading.Thread(target=watch, daemon=True).start()
-    wall_start, cpu_start = time.perf_counter(), time.process_time()
-    rows = part()
-    done.set()
-    seconds = {
-        "cpu": time.process_time() - cpu_start + sum(children.values()),
-        "wall": time.perf_counter() - wall_start,
-    }
-    return [row | seconds for row in rows]
-
-
-def cached(folder, part):
-    """Return a part's rows from its file, after running it if there is none."""
-    file = folder / f"{part.__name__}.json"
-    if not file.exists():
+def measured(folder, part):
+    def compute():
         shutil.rmtree(folder / part.__name__, ignore_errors=True)
-        file.write_text(json.dumps(timed(part), indent=2))
-    return json.loads(file.read_text())
+        return timed(part)
+
+    return cached(folder / f"{part.__name__}.json", compute)
 
 
 def main():
@@ -204,7 +177,7 @@ def main():
                 f"| {name} | {metric} | {row['network']} | {row['weights']} "
                 f"| {row['validation']:.4f} | {row['test']:.4f} | {row['macs']:,} "
                 f"| {row['cpu']:.0f} | {row['wall']:.0f} |"
-                for row in cached(comparison.folder, part)
+                for row in measured(comparison.folder, part)
             )
     print("\n".join(lines))
 

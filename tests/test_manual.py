@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
+from families import SmallResNet
 from palms import tongji, write_database
 from PIL import Image
 from ray import tune
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -42,6 +45,7 @@ STAND_INS = {
     "scale.width=36": "scale.width=4",
     "scale.depth=20": "scale.depth=4",
     "--space darts": "--space darts --set scale.width=4 --set scale.depth=3",
+    "timm:resnet50.a1_in1k": "timm:test_resnet.r160_in1k --set data.size=16",
     "--probes 100": "--probes 3 --set data.size=8",
 }
 TINY = {
@@ -107,13 +111,21 @@ def run_command(line):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if list(blocks_of(page))], ids=lambda page: page.stem
 )
-def test_a_page_s_blocks_run(page, workplace):
+def test_a_page_s_blocks_run(page, workplace, monkeypatch):
     names = {"raynas": raynas, "torch": torch, "nn": nn, "tune": tune, "safetensors": safetensors}
     names |= vars(blocks) | {"__name__": "__main__"}
     names["train"] = lambda config: {"acc": config["lr"], "macs": config["width"]}
     if page.stem == "biometrics":
         write_database(Path("tongji"), tongji, samples=4)
         torch.save(zoo.create("fairnas-a").network.state_dict(), "official.pth")
+    published = timm.create_model("test_resnet").state_dict()
+    safetensors.torch.save_file(published, file := Path("hub.safetensors").absolute())
+    monkeypatch.setattr("raynas.zoo.timm_models.download", lambda *_: file)
+    if page.stem == "pretrained":
+        batch = torch.rand(8, 1, 8, 8), torch.arange(8)
+        loaders = (DataLoader(TensorDataset(*map(torch.clone, batch)), 4) for _ in range(2))
+        names |= dict(zip(["train_loader", "validation_loader"], loaders, strict=True))
+        names |= {"model": SmallResNet(), "example": batch[0]}
     for kind, code in sorted(blocks_of(page), key=lambda block: block[0] != "yaml"):
         if kind == "yaml":
             Path("settings.yaml").write_text(code)

@@ -20,7 +20,7 @@ SpaceName = Annotated[
     str | None,
     Option(
         help="nasbench-macro (the default), nasbench201, darts, shufflenetv2, shufflenetv2+, "
-        "mobilenetv2, mobilenetv2+, unet, or file.py:function."
+        "mobilenetv2, mobilenetv2+, unet, a pretrained model as timm:NAME, or file.py:function."
     ),
 ]
 MovedData = Annotated[str | None, Option(help="The run's images, if they have moved.")]

@@ -1,6 +1,7 @@
 """A teacher, whose outputs a network learns from and is compared with."""
 
 import copy
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -40,15 +41,31 @@ class Teacher:
         Running it at every step would cost more than a small student does. So where augmentation
         changes no target, as with classes, it sees each example only once.
         """
-        output, target = self(first.inputs), first.target
-        is_small = output.ndim <= 2 and output[0].nbytes * len(train) <= _TABLE_BYTES
-        if first.rows is None or not is_small or not isinstance(target, Tensor) or target.ndim > 2:
-            return lambda share: self(share.inputs)
-        again = next(train[first.rows].blocks(len(first.rows), self._device)).target
-        if not (isinstance(again, Tensor) and torch.equal(again, target)):
-            return lambda share: self(share.inputs)
-        if self._table is None:
-            blocks = train.blocks(_BLOCK, self._device)
-            self._table = torch.cat([self(block.inputs()) for block in blocks])
+        if self._table is None and self._can_tabulate(train, first):
+            self._table = self._outputs(train)
         table = self._table
-        return lambda share: self(share.inputs) if share.rows is None else table[share.rows]
+        return lambda x: self(x.inputs) if table is None or x.rows is None else table[x.rows]
+
+    def rehearse(self, train: Split, first: Share) -> float:
+        """Return the seconds that `lessons` will take. Its lessons are wrong from then on."""
+        if not self._can_tabulate(train, first):
+            return 0.0
+        some, began = train[: 2 * _BLOCK], time.monotonic()
+        self._table = self._outputs(some)[torch.arange(len(train)) % len(some)]
+        return (time.monotonic() - began) * len(train) / len(some)
+
+    def _outputs(self, examples: Split) -> Tensor:
+        return torch.cat([self(x.inputs()) for x in examples.blocks(_BLOCK, self._device)])
+
+    def _can_tabulate(self, train: Split, first: Share) -> bool:
+        """Return whether each example has a short vector as output, and one fixed target."""
+        if first.rows is None or not isinstance(first.target, Tensor) or first.target.ndim > 2:
+            return False
+        plain = next(train[first.rows].blocks(len(first.rows), self._device))
+        if not (isinstance(plain.target, Tensor) and torch.equal(plain.target, first.target)):
+            return False
+        output = self(plain.inputs())
+        if output.ndim > 2 or output[0].nbytes * len(train) > _TABLE_BYTES:
+            return False
+        alone = train[first.rows[:8]].blocks(1, self._device)  # its length may follow the padding
+        return all(self(block.inputs()).numel() == output[0].numel() for block in alone)

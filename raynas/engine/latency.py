@@ -56,9 +56,7 @@ class LatencyTable(BaseModel):
     machine: str = "unknown"
     settings: LatencySettings = LatencySettings()
     space_fingerprint: str
-    milliseconds: dict[
-        str, NonNegativeFloat
-    ]  # of the fixed part, and of each option or unit of work
+    milliseconds: dict[str, NonNegativeFloat]  # of the fixed part, and each option or kind of work
     references: list[tuple[Architecture, PositiveFloat]] = []  # whole networks, timed with them
 
     @classmethod

@@ -275,3 +275,17 @@ class TimeAlone:
             scoring = scoring_seconds(trainer.network, bench.judge, bench.split(VALIDATION))
             results.append((step, setting_up / 2 + scoring))
         return results
+
+
+@dataclass(frozen=True)
+class TimeTeacher:
+    """Gives the seconds of the teacher's one pass over the training split, without making it."""
+
+    settings: TrainingSettings
+    is_long: ClassVar[bool] = True
+
+    def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[float]:
+        train, settings = bench.split(TRAIN), self.settings
+        assert bench.teacher
+        first = train.batches(settings.batch, settings, 0, bench.device).get(0)
+        return [bench.teacher.rehearse(train, first)]

@@ -44,7 +44,7 @@ class Plan:
         seconds = dict.fromkeys(
             ["starting and finishing", "training", "scoring", "confirming"], 0.0
         )
-        seconds["starting and finishing"] = pace.start
+        seconds |= {"starting and finishing": pace.start, "training": pace.teaching}
         for stage in self.stages:
             for work, spent in stage.estimate(self, pace).items():
                 seconds[work] += float(spent)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from raynas.cluster.workers import Workers
-from raynas.engine.work import ScorePaths, TimeAlone, TrainAlone
+from raynas.engine.work import ScorePaths, TimeAlone, TimeTeacher, TrainAlone
 from raynas.pipeline.plan import Plan
 from raynas.searchers.judging import is_unbeatable
 from raynas.seeds import stream
@@ -24,6 +24,7 @@ class Pace:
 
     Attributes:
         start: What has been spent before the run begins.
+        teaching: The teacher's pass over the training split, if it makes one.
     """
 
     def __init__(self, workers: Workers, plan: Plan, start: float) -> None:
@@ -31,6 +32,10 @@ class Pace:
         self._feasible, self._rng = plan.inputs.feasible, stream(plan.settings.seed, "rehearsal")
         self.start, self.trainers = start, len(workers.trainers)
         self.actors = self.trainers + max(plan.settings.cluster.most_evaluators(self.trainers), 0)
+        self.teaching, training = 0.0, plan.settings.training
+        if training.distillation and (plan.settings.teacher or plan.settings.is_pretrained):
+            everywhere = [self._feasible.space.widest] * self.trainers
+            self.teaching = max(workers.on_trainers(TimeTeacher(training), everywhere))
 
     @cached_property
     def step(self) -> float:

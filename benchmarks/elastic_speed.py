@@ -1,0 +1,135 @@
+"""An elastic ResNet-18 against ModelOpt's AutoNAS, on the same paths, and its memory.
+
+python benchmarks/elastic_speed.py DATA_FOLDER CACHE_FOLDER
+"""
+
+import argparse
+import copy
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from originals import MODELS, SIDES, fine_tune, load_splits, original
+from pretrained import elastic_original, image_folder
+
+from raynas import api
+from raynas.data.splits import TRAIN
+from raynas.engine.device import dedicate_process, to_arrays
+from raynas.engine.trainer import Trainer
+from raynas.engine.work import Bench
+from raynas.inputs.loading import new_inputs
+from raynas.space.space import as_paths
+
+CPU, PATHS, BATCH, CALIBRATION, VALIDATION = torch.device("cpu"), 16, 32, 64, 128
+
+
+def inputs_of(data, model, args):
+    source = {"source": image_folder(data, args), "test": 0, "copies": False}
+    sizes = {"calibration_images": CALIBRATION, "validation_images": VALIDATION}
+    settings = {"limits": {"macs": "50%"}, "scoring": sizes}
+    return new_inputs(*api.parse_request(elastic_original(data, model, args), source, settings))
+
+
+def rate(work, paths):
+    """Return paths for each CPU second, after one that is not timed."""
+    work(paths[:1])
+    began = time.process_time()
+    work(paths)
+    return len(paths) / (time.process_time() - began)
+
+
+def speed(data, args):
+    from pruning_peers import autonas_paths, autonas_rates
+
+    dedicate_process(1)
+    model, inputs = (
+        original(MODELS[0], data, args.folder, args.cache),
+        inputs_of(data, MODELS[0], args),
+    )
+    problem, space = inputs.problem, inputs.feasible.space
+    configs, described = autonas_paths(model, torch.zeros(1, 3, SIDES[data], SIDES[data]), PATHS, 0)
+    widest = space.architecture(space.widest)
+    paths = [
+        space.path(
+            widest
+            | {
+                k: str(width)
+                for name, (width, _) in x["convs"].items()
+                if (k := f"{name}.width") in widest
+            }
+        )
+        for x in described
+    ]
+    bench = Bench(problem, inputs.settings.scoring, CPU, inputs.data.split)
+    trainer = Trainer(
+        copy.deepcopy(problem.supernet), bench.split(TRAIN), inputs.settings.training, 0, CPU
+    )
+    ours = np.array([BATCH * rate(trainer.train, paths), rate(bench.scorer.score, paths)])
+    print(f"{data}: raynas trains {ours[0]:.0f} images and scores {ours[1]:.2f} paths a second")
+    images, labels = (x[:512] for x in load_splits(data, args.folder, args.cache)["train"])
+    for tuned, how in {False: "as documented", True: "in bf16 and channels-last"}.items():
+        theirs = autonas_rates(
+            model, configs, images, labels, BATCH, CALIBRATION, VALIDATION, tuned
+        )
+        print(
+            f"  AutoNAS {how}: {theirs[0]:.0f} and {theirs[1]:.2f}; raynas is",
+            (ours / theirs).round(1),
+        )
+
+
+def fine_tuning(data, model, args):
+    torch.set_num_threads(1)
+    network = original(model, data, args.folder, args.cache)
+    fine_tune(network, load_splits(data, args.folder, args.cache)["train"], steps=8)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def searching(data, model, args):
+    """Do in one process what a trainer does: the original, the supernet, scores and a finalist."""
+    dedicate_process(1)
+    inputs = inputs_of(data, model, args)
+    problem = inputs.problem.taught_by(to_arrays(inputs.problem.supernet.state_dict()))
+    bench, training = (
+        Bench(problem, inputs.settings.scoring, CPU, inputs.data.split),
+        inputs.settings.training,
+    )
+    paths = as_paths(inputs.feasible.sample(32, np.random.default_rng(0)))
+    trainer = Trainer(copy.deepcopy(problem.supernet), bench.split(TRAIN), training, 0, CPU)
+    trainer.train([inputs.feasible.space.widest] * 4)
+    trainer.teacher = bench.teacher
+    trainer.train(paths)
+    bench.scorer.score(paths)
+    finalist = bench.trainer_of(paths[0], training, 0)
+    finalist.fit_until(4)
+    bench.judge.calibrate(finalist.network)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cache", type=Path)
+    parser.add_argument(
+        "--parts", nargs="+", choices=["speed", "memory"], default=["speed", "memory"]
+    )
+    args = parser.parse_args()
+    for data in SIDES if "speed" in args.parts else ():
+        alone(speed, data, args)
+    for model in MODELS if "memory" in args.parts else ():
+        plain, ours = (alone(part, "flowers", model, args) for part in (fine_tuning, searching))
+        print(
+            f"{model}: a peak of {ours} MB, against {plain} MB for fine-tuning; {ours / plain:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()
