@@ -59,7 +59,8 @@ def search(
     ] = None,
     prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
     epochs: Annotated[
-        int | None, Option(help="Of supernet training. Default: 60, or 9 if pretrained.")
+        int | None,
+        Option(help="Of the supernet (default: 60) or, if pretrained, each finalist (4)."),
     ] = None,
     time: Annotated[
         str | None, Option(help="For the whole search, such as 20m, in place of --epochs.")

@@ -18,8 +18,13 @@ from raynas.trees import main_output
 _EXAMPLES, _BATCH = 128, 4
 
 
-def sort_channels(supernet: Supernet, task: Task, examples: Split, device: torch.device) -> None:
-    """Sort each width's channels in place, and check that the widest path is unchanged."""
+def sort_channels(
+    supernet: Supernet, task: Task, examples: Split, device: torch.device
+) -> dict[str, list[float]]:
+    """Sort each width's channels in place, and check that the widest path is unchanged.
+
+    Return, for each width, the importance that is lost with each step down to a narrower option.
+    """
     examples = examples.sample(_EXAMPLES, stream(0, "importance"))
     supernet.select(supernet.space.widest)
     with evaluating(supernet), Speedups(supernet, device, inference=False).applied():
@@ -31,6 +36,13 @@ def sort_channels(supernet: Supernet, task: Task, examples: Split, device: torch
             gap = (main_output(supernet(block.inputs())) - before).abs().max()
     if gap > 0.01 * before.abs().max():
         raise RaynasError("the model's outputs change as its channels are sorted; cannot cut it")
+    losses = {}
+    for dim, values in importance.items():
+        kept = np.cumsum(np.sort(values)[::-1])[
+            np.array(dim.values) * len(values) // dim.values[-1] - 1
+        ]
+        losses[str(dim.key)] = np.diff(kept).tolist()
+    return losses
 
 
 def _importance(
@@ -62,8 +74,9 @@ def _importance(
                 entries = change.sum(others).cpu().double().numpy()
                 for dim, members in units[extent]:
                     own[dim] = own.get(dim, 0) + entries[members].sum(1) ** 2
+        whole = sum(values.sum() for values in own.values()) or 1
         for dim, values in own.items():
-            total[dim] = total.get(dim, 0) + np.nan_to_num(values / (values.sum() or 1))
+            total[dim] = total.get(dim, 0) + np.nan_to_num(values / whole)
     for weight in frozen:
         weight.requires_grad_(False)
     return total

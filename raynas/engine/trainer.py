@@ -54,7 +54,7 @@ class Diverged(RaynasError):
 
 class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     epochs: PositiveInt = 60
-    """Passes over the training split, warm-up included."""
+    """Passes over the training split: of the supernet or, if pretrained, of each finalist."""
     sampling: Sampling = "size"
     """Paths by their MACs (`size`), `uniform`, or `fair`: every option in each step, as FairNAS."""
     batch: int = Field(default=64, ge=2)
@@ -84,7 +84,7 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
         return self.learning_rate * left * min((step + 1) / (self.ramp * steps + 1), 1)
 
     def steps(self, examples: int) -> int:
-        return self.epochs * max(examples // self.batch, 1)
+        return round(self.epochs * max(examples // self.batch, 1))
 
 
 def weights_of(state: Arrays) -> Arrays:

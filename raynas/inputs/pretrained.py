@@ -25,9 +25,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "search": {"evaluations": 64, "population": 32},
     "confirm": {"random": 0, "stop_early": False},
 }
-_RECIPE = {"epochs": 9, "batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
+_RECIPE = {"epochs": 4, "batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
 # Batch norm makes a layer's output independent of its weights' scale, so it bears larger steps.
-_RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 2e-3, 2e-4
+_RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 3e-3, 2e-4
 
 
 def with_its_preprocessing(settings: Settings, space: object) -> Settings:

@@ -57,8 +57,8 @@ def new_budget(result: Result, changes: Mapping[str, Any], passed: Passed) -> In
         base["limits"] = {}
     if others := changes["data"].keys() - {"source"}:
         raise RaynasError(f"data.{min(others)} cannot change: the supernet is already trained")
-    if changes.get("elastic", {}).keys() - {"budgets"}:
-        raise RaynasError("elastic.original_epochs cannot change: the original is already trained")
+    if others := changes.get("elastic", {}).keys() - {"budgets"}:
+        raise RaynasError(f"elastic.{min(others)} cannot change: the supernet is already trained")
     if budgets := changes.get("elastic", {}).get("budgets"):
         base["confirm"]["trainings"] = budgets
     settings = parse_settings(base, {"origin": origin.folder.location, "prior": None}, changes)

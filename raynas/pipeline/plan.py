@@ -51,11 +51,14 @@ class Plan:
         return seconds
 
     def describe(self) -> str:
-        confirm, parts = self.settings.confirm, []
-        if self.settings.first_step(self.inputs.examples) and not self.settings.origin:
-            parts.append(f"{self.settings.elastic.original_epochs} epochs of the original")
-        if self.steps:
-            parts.append(f"{self.settings.training.epochs} epochs")
+        settings, examples, parts = self.settings, self.inputs.examples, []
+        confirm, supernet = settings.confirm, settings.supernet_training(examples)
+        if settings.first_step(examples) and not settings.origin:
+            parts.append(f"{settings.elastic.original_epochs} epochs of the original")
+        if self.steps and supernet is settings.training:
+            parts.append(f"{supernet.epochs} epochs")
+        elif self.steps:
+            parts.append(f"{supernet.steps(examples):,} steps of the supernet")
         if self.paths:
             parts.append(f"{self.paths:,} paths to score")
         if confirm.trainings:
@@ -139,7 +142,16 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
         fewer = {"trainings": trainings - 1, "random": min(random, trainings // 4)}
         settings = settings.changed({"confirm": fewer})
     epochs = range(least, least + 1 if is_fixed else 10**5)
-    return with_epochs(epochs[bisect_right(epochs, budget, key=total) - 1])
+    plan = with_epochs(epochs[bisect_right(epochs, budget, key=total) - 1])
+    if can_drop or settings.confirm.epochs or not settings.confirm.trainings:
+        return plan
+
+    def with_tenths(tenths: int) -> Plan:  # fine-tuning has few epochs, so each is a large part
+        return planned(plan.settings.changed({"confirm.epochs": tenths / 10}))
+
+    tenths = range(10 * plan.settings.training.epochs, 20 * plan.settings.training.epochs + 1)
+    fitting = bisect_right(tenths, budget, key=lambda x: sum(with_tenths(x).seconds(pace).values()))
+    return with_tenths(tenths[max(fitting - 1, 0)])
 
 
 def _fewer_paths(settings: Settings, factor: float) -> dict[str, int]:

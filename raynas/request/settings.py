@@ -79,8 +79,8 @@ class ConfirmSettings(Section):
     """Finalists that are trained stand-alone, the supernet's pick and the largest path first."""
     random: NonNegativeInt = 2
     """Random paths of the best finalist's size that are trained after them, for comparison."""
-    epochs: PositiveInt | None = None
-    """Of each. Default: a sixth of the supernet's (if pretrained, a third), or 200 steps."""
+    epochs: PositiveInt | PositiveFloat | None = None
+    """Of each. Default: a sixth of `training.epochs` (if pretrained, all), or 200 steps."""
     parallel: PositiveInt | None = None
     """The trainings in a round. Default: one for each trainer, but at least three rounds."""
     stop_early: bool = True
@@ -90,6 +90,8 @@ class ConfirmSettings(Section):
 class ElasticSettings(Section):
     original_epochs: NonNegativeInt = 3
     """Of fine-tuning the whole pretrained model first. Give 0 if it is trained for this task."""
+    supernet_share: PositiveFloat = 0.25
+    """The supernet's steps, as a share of `training.epochs`. It only has to rank paths."""
     budgets: PositiveInt | None = None
     """The networks to search and fine-tune, each at half the cost of the one before. Default: 4."""
 
@@ -203,6 +205,15 @@ class Settings(Section):
     def original_training(self) -> TrainingSettings:
         """How a pretrained model is fine-tuned as a whole, before the search."""
         return self.training.model_copy(update={"epochs": self.elastic.original_epochs})
+
+    def supernet_training(self, examples: int) -> TrainingSettings:
+        """Return how the trainers train together, once any original is fine-tuned."""
+        training = self.training
+        if not self.is_pretrained or self.architecture:
+            return training
+        least = (self.shrinking.stages + 1) / training.steps(examples)
+        epochs = max(self.elastic.supernet_share, least) * training.epochs
+        return training.model_copy(update={"epochs": epochs})
 
     def first_step(self, examples: int) -> int:
         """Return the step at which the supernet's own training begins."""

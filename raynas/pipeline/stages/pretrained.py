@@ -20,7 +20,6 @@ from raynas.space.limits import format_quantity
 from raynas.space.space import LATENCY, SpacePath, as_paths
 from raynas.store.run import Original, put_arrays
 
-_SHARE = 1 / 3  # of the supernet's epochs, for each network of the front
 _RETIMINGS, _MARGIN = 5, 0.97  # of a path that is measured over the latency limit
 _SORTING_STEPS = 8  # of the original, which take about as long as sorting its channels
 
@@ -85,8 +84,7 @@ class FineTuneFront(Stage):
             Confirmation(search).train(paths, ["budget"] * len(paths))
 
     def decide(self, draft: Plan) -> dict[str, Any]:
-        training, confirm = draft.settings.training, draft.settings.confirm
-        return {"confirm.epochs": confirm.epochs or max(round(_SHARE * training.epochs), 1)}
+        return {"confirm.epochs": draft.settings.confirm.epochs or draft.settings.training.epochs}
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
         confirm, ladder = plan.settings.confirm, plan.inputs.feasible

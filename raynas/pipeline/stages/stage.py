@@ -79,10 +79,10 @@ class Search:
 
     def configure(self) -> None:
         """Set the workers to the run's checkpoint, with that phase's schedule and teacher."""
-        settings, run = self.settings, self.run
+        settings, run, examples = self.settings, self.run, self.plan.inputs.examples
         is_whole = settings.is_pretrained and not run.manifest.original
-        training = settings.original_training if is_whole else settings.training
-        first = 0 if is_whole else settings.first_step(self.plan.inputs.examples)
+        training = settings.original_training if is_whole else settings.supernet_training(examples)
+        first = 0 if is_whole else settings.first_step(examples)
         course = settings.seed, self.step, run.arrays(run.manifest.checkpoint), first
         self.workers.configure(training, settings.scoring, *course, run.original())
 

@@ -31,7 +31,7 @@ class TrainSupernet(Stage):
         train(search, first, first + self.steps(search.plan))
 
     def steps(self, plan: Plan) -> int:
-        return plan.settings.training.steps(plan.inputs.examples)
+        return plan.settings.supernet_training(plan.inputs.examples).steps(plan.inputs.examples)
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
         return {"training": self.steps(plan) * pace.step}
@@ -116,7 +116,7 @@ def shrink(search: Search, step: int) -> None:
 
 def stage_bounds(settings: Settings, examples: int) -> list[int]:
     """Return the training steps at which each stage of shrinking starts, and the last step."""
-    steps, shrinking = settings.training.steps(examples), settings.shrinking
+    steps, shrinking = settings.supernet_training(examples).steps(examples), settings.shrinking
     if steps <= shrinking.stages:
         raise RaynasError(
             f"{steps} training steps are too few for a warm-up and shrinking.stages="
