@@ -71,7 +71,7 @@ def speed(data, args):
     ours = np.array([BATCH * rate(trainer.train, paths), rate(bench.scorer.score, paths)])
     print(f"{data}: raynas trains {ours[0]:.0f} images and scores {ours[1]:.2f} paths a second")
     images, labels = (x[:512] for x in load_splits(data, args.folder, args.cache)["train"])
-    for tuned, how in {False: "as documented", True: "in bf16 and channels-last"}.items():
+    for tuned, how in {False: "as documented", True: "tuned"}.items():
         theirs = autonas_rates(
             model, configs, images, labels, BATCH, CALIBRATION, VALIDATION, tuned
         )

@@ -25,10 +25,12 @@ SIDES = {"flowers": 128, "cifar10": 64}
 CLASSES = {"flowers": 5, "cifar10": 10}
 RATES = {"resnet18.a1_in1k": 2e-3, "mobilenetv3_large_100.ra_in1k": 1e-3}
 MODELS = list(RATES)
+SECONDS = dict(zip(MODELS, [300, 180], strict=True))  # of CPU time, for all of a tool's budgets
 MEAN = 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 STD = 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 EPOCHS = 4
 RAMP = 0.05
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 def use_one_core():
@@ -112,8 +114,9 @@ def count_macs(model, resolution):
 
 
 def prefers_bf16(model):
-    """On an EPYC core, bf16 trains ResNet-18 1.3x to 2x as fast, and MobileNetV3 0.5x to 0.7x."""
-    return all(each.groups == 1 for each in model.modules() if isinstance(each, torch.nn.Conv2d))
+    """Where a CPU has it, bf16 trains ResNet-18 up to 2x as fast, and MobileNetV3 only 0.7x."""
+    convolutions = (each for each in model.modules() if isinstance(each, torch.nn.Conv2d))
+    return HAS_BF16 and all(each.groups == 1 for each in convolutions)
 
 
 @torch.no_grad()

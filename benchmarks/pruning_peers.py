@@ -2,7 +2,7 @@
 
 python benchmarks/pruning_peers.py DATA_FOLDER CACHE_FOLDER
 
-A run makes networks for three budgets in 180 CPU seconds. What the teacher and the search
+A run makes networks for three budgets in a fixed CPU time. What the teacher and the search
 leave is split evenly for fine-tuning. Each network adds a line to CACHE_FOLDER/peers.jsonl.
 """
 
@@ -28,6 +28,7 @@ from modelopt.torch.nas.patch import prep_for_eval
 from modelopt.torch.nas.utils import sort_parameters
 from originals import (
     MODELS,
+    SECONDS,
     SIDES,
     accuracy,
     batches,
@@ -46,7 +47,6 @@ from torch import nn
 SHARES = (1 / 2, 1 / 4, 1 / 8)
 # ResNet-18 at half the side has a quarter of the MACs, but for its classifier.
 TOLERANCE = 1.001
-SECONDS = 180
 # AutoNAS's parts of a run: the supernet, and each of the three searches.
 SUPERNET_PART, SEARCH_PART = 1 / 6, 1 / 30
 # Torch-Pruning's best (scope, importance) on validation data.
@@ -316,7 +316,7 @@ def autonas_rates(model, configs, images, labels, batch, calibration, validation
     """Return (training images, paths scored) per CPU second, each after one untimed path.
 
     `images` are uint8 [n, h, w, 3] or normalised floats [n, 3, h, w]. `batch`, `calibration` and
-    `validation` count images. `tuned` adds bf16, channels-last and the fused optimiser.
+    `validation` count images. `tuned` adds channels-last, the fused optimiser and any bf16.
     """
     layout = torch.channels_last if tuned else torch.contiguous_format
     images, labels = torch.as_tensor(images), torch.as_tensor(labels)
@@ -330,7 +330,7 @@ def autonas_rates(model, configs, images, labels, batch, calibration, validation
     @mtn.no_modelopt_patches()
     def train():
         first = next(steps)
-        with torch.autocast("cpu", enabled=tuned):
+        with torch.autocast("cpu", enabled=tuned and prefers_bf16(model)):
             logits = supernet.train()(images[first : first + batch])
         F.cross_entropy(logits.float(), labels[first : first + batch]).backward()
         optimiser.step()
@@ -340,7 +340,7 @@ def autonas_rates(model, configs, images, labels, batch, calibration, validation
         return torch.cat([network(chunk) for chunk in inputs.split(batch)])
 
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=tuned)
+    @torch.autocast("cpu", enabled=tuned and prefers_bf16(model))
     def score():
         prep_for_eval(supernet, lambda network: forward(network, images[:calibration]))
         guesses = forward(supernet, images[-validation:]).argmax(1)
@@ -406,7 +406,7 @@ def run(data, name, peer, lower, args):
     def teacher(step, rows, inputs):
         return logits[rows]
 
-    work = Work(name, model, splits["train"], budgets, teacher, args.seconds, args.seed)
+    work = Work(name, model, splits["train"], budgets, teacher, SECONDS[name], args.seed)
     networks = PEERS[peer](work)
     shared = (time.process_time() - start) / len(networks)
     for key, network, (limit, resolution) in zip(keys, networks, budgets, strict=True):
@@ -418,7 +418,7 @@ def run(data, name, peer, lower, args):
         fine_tune(
             network,
             splits["train"],
-            seconds=args.seconds / len(SHARES) - shared,
+            seconds=work.seconds / len(SHARES) - shared,
             teacher=teacher,
             resolution=resolution,
             seed=args.seed,
@@ -440,7 +440,6 @@ def main():
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--data", nargs="+", choices=list(SIDES), default=list(SIDES))
-    parser.add_argument("--seconds", type=float, default=SECONDS)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     use_one_core()
