@@ -31,13 +31,14 @@ from raynas.space.limits import Limits
 from raynas.space.space import as_paths
 
 SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
-# The epochs of the supernet and of each finalist with which a run stays within the peers' 180 s.
-EPOCHS = {
-    ("flowers", MODELS[0]): (3, 2),
-    ("flowers", MODELS[1]): (6, 3),
-    ("cifar10", MODELS[0]): (3, 1),
-    ("cifar10", MODELS[1]): (4, 2),
+# Each finalist's epochs, and each stage's paths, that fit the peers' CPU time on a Zen 3 core.
+EFFORT = {
+    ("flowers", MODELS[0]): (1.8, 32),
+    ("flowers", MODELS[1]): (2.4, 64),
+    ("cifar10", MODELS[0]): (1.9, 64),
+    ("cifar10", MODELS[1]): (2.7, 64),
 }
+STAGES = 4
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -73,15 +74,20 @@ def search(data, model, method, args):
     """`spos` is the same run without shrinking. It spends the time on more paths in the search."""
     out, folder, results = run_folder(data, model, method, args), image_folder(data, args), []
     shutil.rmtree(out, ignore_errors=True)
-    epochs, final_epochs = EPOCHS[data, model]
+    epochs, paths = EFFORT[data, model]
     settings = {
         "method": method,
         "seed": args.seed,
         "limits": {"macs": "50%"},
         "elastic": {"original_epochs": 0},
-        "training": {"flip": True, "epochs": epochs},
-        "confirm": {"trainings": len(SHARES), "epochs": final_epochs},
-        "search": {"evaluations": 320} if method == "spos" else {},
+        "training": {"flip": True, "epochs": round(epochs)},
+        "shrinking": {"stages": STAGES, "paths": paths},
+        "scoring": {"calibration_images": 32, "validation_images": 64},
+        "search": {
+            "evaluations": paths * (1 if method == "pdnas" else STAGES + 1),
+            "population": 16,
+        },
+        "confirm": {"epochs": epochs},
     }
 
     def part():
@@ -92,6 +98,7 @@ def search(data, model, method, args):
 
     [spent], [result] = timed(part), results
     rows = []
+    print({work: round(seconds) for work, seconds in result.run.manifest.seconds.items()})
     for share, row in zip(
         SHARES, sorted(result.finalists, key=lambda x: -x.costs["macs"]), strict=True
     ):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -150,10 +151,9 @@ def test_a_ladder_draws_paths_just_within_each_budget():
 def test_the_discriminator_finds_which_widths_matter_and_shrinks_every_budget_towards_them():
     space, rng = elastic_toy(32).space, np.random.default_rng(0)
     settings = parse_settings({"data": "digits", "limits.macs": "50%", "elastic.budgets": 2})
-    ladder, shrinker = (
-        Ladder(space, settings.limits, "macs", 2),
-        OrderedShrinker(space, settings.rule),
-    )
+    alike = {choice.name: [0.03] * (len(choice.options) - 1) for choice in space.choices}
+    ladder = Ladder(space, settings.limits, "macs", 2)
+    shrinker = OrderedShrinker(space, replace(settings.rule, damage=alike))
     harm = np.array([0.2, 0.1, 3, 3, 0.1, 0.1, 0.1])  # the first block and its width matter
 
     def damage(paths):
@@ -170,6 +170,12 @@ def test_the_discriminator_finds_which_widths_matter_and_shrinks_every_budget_to
     ):
         assert damage(new).mean() < damage(old).mean() / 3 and (space.costs(new) <= bounds).all()
     assert stage["shrank"] and stage["share"] < 0.3
+
+    known = {
+        c.name: [x / 20] * (len(c.options) - 1) for c, x in zip(space.choices, harm, strict=True)
+    }
+    unlabelled = OrderedShrinker(space, replace(settings.rule, damage=known))
+    assert damage(unlabelled.members).mean() < damage(before).mean() / 2
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])

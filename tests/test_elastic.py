@@ -191,7 +191,8 @@ def test_sorting_puts_the_channels_that_matter_first_and_keeps_the_function(digi
         model[3].weight[:, np.arange(32) % 4 != 3] = 0
     x = torch.rand(5, 1, 8, 8)
     supernet = raynas.Supernet(raynas.elastic(model, x), (1, 8, 8))
-    sort_channels(supernet, Classification(), digits.split(0), torch.device("cpu"))
+    damage = sort_channels(supernet, Classification(), digits.split(0), torch.device("cpu"))
+    assert damage["1.width"] == [0, 0, 0]  # since the first eight channels hold everything
     for width in ("32", "8"):
         assert_close(supernet.extract(supernet.space.path({"1.width": width}))(x), model(x))
 

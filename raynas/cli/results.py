@@ -19,7 +19,7 @@ def retrain(
     architecture: Annotated[
         str | None, Option(help="Any of the run's space: JSON, a genotype, or a file of one.")
     ] = None,
-    epochs: Annotated[int | None, Option(help="Default: twice the supernet's.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: twice the run's.")] = None,
     out: Annotated[str | None, Option(help="A new folder. Default: within the run's.")] = None,
     space: SameSpace = None,
     data: MovedData = None,

@@ -1,6 +1,7 @@
 """The driver's handle on the discriminator actor, which replaces the actor if it is lost."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from raynas.cluster.actors import DiscriminatorActor
 from raynas.cluster.failures import Lost, fetch
 from raynas.discriminator.shrinker import Rule
 from raynas.scores import Score
-from raynas.space.space import Space, SpacePath
+from raynas.space.space import Guesses, Space, SpacePath
 
 
 class RemoteDiscriminator:
@@ -21,9 +22,13 @@ class RemoteDiscriminator:
     def __init__(
         self, space: Space, rule: Rule, record: Mapping[int, dict[SpacePath, Score]]
     ) -> None:
-        self._arguments, self._record = (space, rule), record
+        self._space, self._rule, self._record = space, rule, record
         self._stages: dict[int, dict[str, float]] = {}
         self._actor: Any = None  # until it is started or needed
+
+    def start_from(self, damage: Guesses) -> None:
+        """Give it a pretrained model's guesses, before its actor is first started."""
+        self._rule = replace(self._rule, damage=damage)
 
     def collect(self, step: int, scores: dict[SpacePath, Score]) -> None:
         if self._actor:
@@ -40,7 +45,7 @@ class RemoteDiscriminator:
 
     def votes(self, paths: ArrayLike) -> np.ndarray:
         if not self._stages:
-            return np.zeros(len(self._arguments[0].rows(paths)))
+            return np.zeros(len(self._space.rows(paths)))
         return self._call(lambda actor: actor.votes.remote(paths))
 
     def members(self) -> np.ndarray:
@@ -58,7 +63,7 @@ class RemoteDiscriminator:
         # Beside the driver, whose node the run cannot outlive in any case.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         actor: Any = ray.remote(DiscriminatorActor).options(num_cpus=0, scheduling_strategy=here)
-        self._actor = actor.remote(*self._arguments)
+        self._actor = actor.remote(self._space, self._rule)
         for step, scores in self._record.items():
             self.collect(step, scores)
         for step in self._stages:

@@ -19,40 +19,42 @@ from raynas.scores import Score
 from raynas.seeds import stream
 from raynas.space.diagram import UNREACHED
 from raynas.space.ladder import Ladder
-from raynas.space.space import Space, SpacePath
+from raynas.space.space import Guesses, Space, SpacePath
 
 _MEMBERS = 96  # for each budget
 _SWEEPS = 4  # proposals for each member and choice, in one stage
-_SHARPNESS = 2.0  # what each stage adds to the factor on the logits
+_SHARPNESS = 16.0  # the factor on the logits, by which the members are distributed
 _FADING = 0.5  # the weight of one stage's labels in the next
+_LEAST = 1e-4  # added to each guess, so that labels can raise one of zero
 
 
 class Damage(nn.Module):
     """A path's logit falls with the sum of the damage done by each step down from the widest.
 
-    So a wider path never scores lower. A choice's steps share a scale, and all choices a shape, by
-    which a hundred labels are enough for fifty choices.
+    So a wider path never scores lower. Each step starts from a guess. A choice's steps share a
+    learned scale, and all choices a shape, by which a hundred labels are enough for fifty choices.
     """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, guesses: Guesses) -> None:
         super().__init__()
-        steps = torch.arange(int(space.sizes.max()))
         self._tops = torch.tensor(space.sizes)[:, None] - 1
-        self._steps = steps
+        self._steps = torch.arange(int(space.sizes.max()))
+        self._guesses = torch.zeros(len(space.sizes), len(self._steps))
+        for row, choice in zip(self._guesses, space.choices, strict=True):
+            row[: len(choice.options) - 1] = torch.tensor(guesses[choice.name]) + _LEAST
         self.scales = nn.Parameter(torch.zeros(len(space.sizes), 1))
-        self.details = nn.Parameter(torch.zeros(len(space.sizes), len(steps)))
+        self.details = nn.Parameter(torch.zeros_like(self._guesses))
         self.shape, self.gain = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
 
     def table(self) -> Tensor:
         """Return the damage of each option, [choices, options], and a last column for UNREACHED."""
         height = (self._steps + 0.5) / self._tops.clamp(min=1)
-        logs = self.scales + self.details / 2 - (2 + self.shape) * height
-        steps = logs.exp() * (self._steps < self._tops) / self._tops.clamp(min=1)
+        steps = self._guesses * (self.scales + self.details / 2 - self.shape * height).exp()
         return functional.pad(steps.flip(1).cumsum(1).flip(1), (0, 1))
 
     def forward(self, paths: Tensor) -> Tensor:
         damage = self.table()[torch.arange(paths.shape[1]), paths].sum(1)
-        return -(1 + self.gain).exp() * (damage + 0.01).log()
+        return -(1 + self.gain).exp() * (damage + 10 * _LEAST).log()
 
 
 class OrderedShrinker:
@@ -68,7 +70,8 @@ class OrderedShrinker:
         self._bands = np.arange(len(self._ladder.budgets)).repeat(_MEMBERS)
         self.members = self._reference = self._ladder.at(self._bands, stream(rule.seed, "members"))
         self._labels: list[tuple[Tensor, Tensor]] = []  # paths, and pairs of a better and a worse
-        self._model, self._cuts = Damage(space), np.full(len(self._ladder.budgets), -np.inf)
+        self._model = Damage(space, rule.damage)
+        self._move(stream(rule.seed, "members", 0))
 
     def shrink(self, step: int, scores: Mapping[SpacePath, Score]) -> dict[str, float]:
         """Return how well the discriminator orders the scores, and what is left of the space."""
@@ -100,7 +103,7 @@ class OrderedShrinker:
 
     def _fit(self) -> None:
         """Minimise Eq. 10's ranking loss, over every pair that the scores put in order."""
-        model = self._model = Damage(self._space)
+        model = self._model = Damage(self._space, self._rule.damage)
 
         def loss() -> Tensor:
             total = sum(weight.square().sum() for weight in model.parameters()) / 2
@@ -116,7 +119,6 @@ class OrderedShrinker:
         """Take Metropolis steps within each member's budget, towards exp(sharpness x logit)."""
         space, paths, votes = self._space, self.members, self.votes(self.members)
         rows, bounds = np.arange(len(paths)), self._ladder.budgets[self._bands]
-        temperature = 1 / (_SHARPNESS * len(self._labels))
         for _ in range(_SWEEPS * len(space.choices)):
             # At a budget's edge, one choice can only rise if another falls.
             genes = np.where(paths == UNREACHED, rng.integers(space.sizes, size=paths.shape), paths)
@@ -124,7 +126,7 @@ class OrderedShrinker:
                 genes[rows, rng.integers(len(space.choices), size=len(rows))] += direction
             proposed = space.diagram.walk(genes.clip(0, space.sizes - 1))[0]
             new = self.votes(proposed)
-            taken = new - votes > temperature * np.log(rng.random(len(rows)))
+            taken = _SHARPNESS * (new - votes) > np.log(rng.random(len(rows)))
             taken &= (space.costs(proposed) <= bounds).all(1)
             paths, votes = np.where(taken[:, None], proposed, paths), np.where(taken, new, votes)
         self.members = paths

@@ -1,7 +1,7 @@
 """From each stage's scores to the shrunk space (PDNAS, Algorithm 1, lines 10 and 11)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy
@@ -14,7 +14,7 @@ from raynas.schema import Section
 from raynas.scores import Score
 from raynas.seeds import stream
 from raynas.space.limits import Feasible, Limits
-from raynas.space.space import Space, SpacePath
+from raynas.space.space import Guesses, Space, SpacePath
 
 _REFERENCE = 2048  # feasible paths that stand for the whole space
 _TREND_NOISE = 0.1  # the standard error of a rank correlation over a hundred paths
@@ -53,6 +53,7 @@ class Rule:
     traded: str | None  # the cost whose cheap end the front needs
     seed: int
     budgets: int = 0  # the most at which a pretrained model is searched, or 0 for any other space
+    damage: Guesses = field(default_factory=dict)  # known once that model's channels are sorted
 
     def costs(self, space: Space, paths: ArrayLike) -> np.ndarray:
         """Return the cost by which paths are put in bands."""

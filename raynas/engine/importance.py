@@ -1,5 +1,7 @@
 """Sorting a pretrained supernet's channels, so that a narrow path keeps those that matter most."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -7,9 +9,11 @@ from raynas.data.protocols import Split
 from raynas.engine.speed import Speedups
 from raynas.errors import RaynasError
 from raynas.seeds import stream
+from raynas.space.space import Guesses
 from raynas.supernet.dim import Dim
 from raynas.supernet.overrides import evaluating
-from raynas.supernet.slicing import cuts_in
+from raynas.supernet.pretrained import RESOLUTION
+from raynas.supernet.slicing import cuts_in, dims_in
 from raynas.supernet.sorting import reorder, units_in
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
@@ -18,12 +22,10 @@ from raynas.trees import main_output
 _EXAMPLES, _BATCH = 128, 4
 
 
-def sort_channels(
-    supernet: Supernet, task: Task, examples: Split, device: torch.device
-) -> dict[str, list[float]]:
+def sort_channels(supernet: Supernet, task: Task, examples: Split, device: torch.device) -> Guesses:
     """Sort each width's channels in place, and check that the widest path is unchanged.
 
-    Return, for each width, the importance that is lost with each step down to a narrower option.
+    Return the damage that the channels' importance suggests for each choice.
     """
     examples = examples.sample(_EXAMPLES, stream(0, "importance"))
     supernet.select(supernet.space.widest)
@@ -36,13 +38,30 @@ def sort_channels(
             gap = (main_output(supernet(block.inputs())) - before).abs().max()
     if gap > 0.01 * before.abs().max():
         raise RaynasError("the model's outputs change as its channels are sorted; cannot cut it")
-    losses = {}
+    return _damage(dims_in(supernet), importance)
+
+
+def _damage(dims: Iterable[Dim], importance: dict[Dim, np.ndarray]) -> Guesses:
+    """Return the share of all importance that each step loses.
+
+    No gradient tells it for a block or the resolution. A block is taken to be worth twice its own
+    widths, and the resolution half of all widths, most of which lies in its lowest steps.
+    """
+    widths = {}
     for dim, values in importance.items():
-        kept = np.cumsum(np.sort(values)[::-1])[
-            np.array(dim.values) * len(values) // dim.values[-1] - 1
-        ]
-        losses[str(dim.key)] = np.diff(kept).tolist()
-    return losses
+        units = np.array(dim.values) * len(values) // dim.values[-1]
+        widths[str(dim.key)] = np.diff(np.sort(values)[::-1].cumsum()[units - 1])
+    whole, damage = sum(steps.sum() for steps in widths.values()) or 1, {}
+    for dim in dims:
+        key, count = str(dim.key), len(dim.values) - 1
+        if key in widths:
+            damage[key] = widths[key] / whole
+        elif key == RESOLUTION:
+            damage[key] = np.exp(-2 * (np.arange(count) + 0.5) / count) / count / 2
+        else:
+            inner = sum(steps.sum() for name, steps in widths.items() if name.startswith(f"{key}."))
+            damage[key] = np.full(count, 2 * inner / whole or 1 / max(len(widths), 1))
+    return {key: steps.tolist() for key, steps in damage.items()}
 
 
 def _importance(

@@ -23,7 +23,7 @@ from raynas.engine.standalone import Evaluation, Judge, Trial, scoring_seconds, 
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.scores import Score
 from raynas.seeds import stream
-from raynas.space.space import SpacePath
+from raynas.space.space import Guesses, SpacePath
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
 
@@ -198,7 +198,7 @@ class TrainAlone:
 
 @dataclass(frozen=True)
 class PrepareOriginal:
-    """Gives the score of a pretrained model, and its weights with the channels sorted.
+    """Gives a pretrained model's score, its weights with the channels sorted, and their damage.
 
     The fine-tuned `weights` are taken only if they validate better than the user's own.
     """
@@ -206,7 +206,7 @@ class PrepareOriginal:
     weights: Weights
     is_long: ClassVar[bool] = True
 
-    def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays]]:
+    def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays, Guesses]]:
         [widest], problem, rivals = paths, bench.problem, []
         supernets = [problem.with_weights(self.weights.fetch())]
         supernets += [copy.deepcopy(problem.supernet)] if self.weights.step else []
@@ -214,8 +214,8 @@ class PrepareOriginal:
             score = bench.judge.evaluate(supernet.extract(widest), bench.split(VALIDATION)).score
             rivals.append((score, supernet))
         score, supernet = max(rivals, key=lambda rival: (rival[0].merit, -rival[0].loss))
-        sort_channels(supernet, bench.judge.task, bench.split(TRAIN), bench.device)
-        return [(score, to_arrays(supernet.state_dict()))]
+        damage = sort_channels(supernet, bench.judge.task, bench.split(TRAIN), bench.device)
+        return [(score, to_arrays(supernet.state_dict()), damage)]
 
 
 @dataclass(frozen=True)

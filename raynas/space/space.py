@@ -19,6 +19,7 @@ UNITS = {LATENCY: 10**6}  # tables hold nanoseconds, and users see milliseconds
 
 SpacePath = tuple[int, ...]  # an option for each choice, UNREACHED where the path does not meet it
 Architecture = dict[str, str]  # each reached choice's name, and its option's
+Guesses = dict[str, list[float]]  # by ordered choice, the harm of each step down, the lowest first
 
 
 @dataclass(frozen=True)

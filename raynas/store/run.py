@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from raynas.errors import RaynasError
 from raynas.scores import MetricInfo
+from raynas.space.space import Guesses
 from raynas.store.folder import Folder
 from raynas.store.migration import FORMAT, migrated
 
@@ -48,6 +49,7 @@ class Original(BaseModel):
     standard_error: float
     costs: dict[str, float]
     stays_whole: dict[str, str]  # what could not be cut, and why
+    damage: Guesses  # from which the discriminator starts
 
 
 class Manifest(BaseModel):

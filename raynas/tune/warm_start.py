@@ -1,5 +1,7 @@
 """What a finished run believes about its space, as a hint for a later search."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from raynas.discriminator.ordered import shrinker_for
@@ -12,7 +14,9 @@ from raynas.space.limits import Feasible
 def _opinion_of(result: Result) -> Opinion:
     result.require_supernet()
     settings, space = result.settings, result.supernet.space
-    scores, shrinker = read_scores(result.run, space), shrinker_for(space, settings.rule)
+    original = result.run.manifest.original
+    rule = replace(settings.rule, damage=original.damage if original else {})
+    scores, shrinker = read_scores(result.run, space), shrinker_for(space, rule)
     final = scores.pop(result.run.manifest.step)
     for step in sorted(scores):
         shrinker.shrink(step, scores[step])

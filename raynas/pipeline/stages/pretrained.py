@@ -34,13 +34,14 @@ class FineTuneOriginal(Stage):
         space, metric, folder = search.space, search.record.metric, search.run.folder
         search.train(0, [space.widest] * self.steps(search.plan))
         work = PrepareOriginal(search.workers.weights)
-        [(score, weights)] = search.workers.on_trainers(work, [space.widest])
+        [(score, weights, damage)] = search.workers.on_trainers(work, [space.widest])
         original = Original(
             file=put_arrays(folder, "originals", weights),
             score=metric.sign * score.merit,
             standard_error=score.standard_error,
             costs=space.cost(space.widest),
             stays_whole=search.plan.inputs.problem.supernet.stays_whole,
+            damage=damage,
         )
         search.record.commit(
             original=original, checkpoint=put_arrays(folder, "checkpoints", weights)

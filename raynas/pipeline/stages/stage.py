@@ -85,6 +85,8 @@ class Search:
         first = 0 if is_whole else settings.first_step(examples)
         course = settings.seed, self.step, run.arrays(run.manifest.checkpoint), first
         self.workers.configure(training, settings.scoring, *course, run.original())
+        if run.manifest.original:
+            self.discriminator.start_from(run.manifest.original.damage)
 
     def begin(self, stage: str, work: str) -> None:
         """Show this stage as the run's status, and count the time from now on for this work."""

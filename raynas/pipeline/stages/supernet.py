@@ -42,6 +42,7 @@ class TrainAndShrink(TrainSupernet):
         """PDNAS, Algorithm 1."""
         bounds = stage_bounds(search.settings, search.plan.inputs.examples)
         search.discriminator.start()
+        _draw_from_members(search)
         search.begin("warm-up", "training")
         train(search, search.settings.first_step(search.plan.inputs.examples), bounds[0])  # line 1
         for number, (start, end) in enumerate(pairwise(bounds), 1):
@@ -108,10 +109,13 @@ def shrink(search: Search, step: int) -> None:
             "is kept"
         )
     search.shrunk = Shrunk(search.discriminator.scores, shrinking.epsilon)
+    _draw_from_members(search)
+
+
+def _draw_from_members(search: Search) -> None:
     if isinstance(search.feasible, Ladder):
-        search.feasible = search.feasible.shrunk_to(
-            search.discriminator.members(), shrinking.epsilon
-        )
+        members, epsilon = search.discriminator.members(), search.settings.shrinking.epsilon
+        search.feasible = search.feasible.shrunk_to(members, epsilon)
 
 
 def stage_bounds(settings: Settings, examples: int) -> list[int]:
