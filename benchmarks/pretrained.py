@@ -230,7 +230,7 @@ def banking(args):
     example = {name: x for name, x in collate(train[:2]).items() if name != "labels"}
     shutil.rmtree(out := args.cache / f"banking77-{args.seed}", ignore_errors=True)
     settings = {"limits": {"macs": "50%"}, "elastic": {"budgets": 1}, "training": {"epochs": 3}}
-    settings |= {"confirm": {"epochs": 2}, "seed": args.seed}
+    settings |= {"shrinking": {"paths": 32}, "seed": args.seed}
     result = raynas.search(raynas.elastic(model, example), data, out=out, **settings)
 
     @torch.no_grad()

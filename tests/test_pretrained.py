@@ -17,11 +17,12 @@ from toys import SMALL, chain, rows_of
 from typer.testing import CliRunner
 
 import raynas
-from raynas import RaynasError
+from raynas import RaynasError, api
 from raynas.cli import app
 from raynas.data.augmentation import as_input
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.inputs.loading import new_inputs
 from raynas.pipeline.stages.stage import Search
 from raynas.results.verdicts import verdicts
 from raynas.tune import PDNASSearch
@@ -158,6 +159,22 @@ def test_the_given_weights_stand_if_fine_tuning_spoils_them(model, space, digits
     result = raynas.search(space, "digits", out=tmp_path, **QUICK | changes)
     expected = accuracy(model, digits.split(VALIDATION))
     assert result.run.manifest.original.score == pytest.approx(expected, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("examples", "given", "epochs"),
+    [
+        (5000, {}, (3, 4)),
+        (320, {}, (10, 20)),
+        (320, {"training.batch": 16}, (5, 10)),
+        (320, {"training.epochs": 2, "elastic.original_epochs": 0}, (0, 2)),
+    ],
+)
+def test_a_small_set_gets_more_epochs_unless_they_are_given(space, examples, given, epochs):
+    x, y = torch.rand(examples, 1, 8, 8), torch.arange(examples) % 10
+    data = {"train": (x, y), "validation": (x[:20], y[:20])}
+    settings = new_inputs(*api.parse_request(space, data, given)).settings
+    assert (settings.elastic.original_epochs, settings.training.epochs) == epochs
 
 
 def test_a_timm_model_by_name_from_the_command_line(tmp_path, monkeypatch):

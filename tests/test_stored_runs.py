@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
+from families import SmallResNet
 
 import raynas
 from raynas.data.augmentation import as_input
@@ -67,3 +68,15 @@ def test_format_2_s_equal_error_rates_open_as_rates_and_resume(cluster, tmp_path
     assert [network.score for network in resumed.front] == pytest.approx(rates)
     assert resumed.test_score == pytest.approx(stored.test_score, abs=0.01)
     assert resumed.evaluations["score"].to_pylist() == stored.evaluations["score"].to_pylist()
+
+
+def test_a_run_inside_a_pretrained_model_opens_exports_and_takes_a_new_budget(cluster, tmp_path):
+    """The stored run has the weights, so those of this model play no part."""
+    run = shutil.copytree(STORED / "format-3-pretrained", tmp_path / "run")
+    space = raynas.elastic(SmallResNet(), torch.rand(2, 1, 8, 8))
+    stored = raynas.load(run, space)
+    test, file = stored.dataset.split(TEST), raynas.export(stored, format="safetensors")
+    guesses = raynas.load_network(file, space)(as_input(torch.tensor(test.pixels))).argmax(1)
+    assert (guesses.numpy() == test.labels).mean() == pytest.approx(stored.test_score, abs=0.005)
+    lower = raynas.search_from(stored, limits={"macs": "40%"}, out=tmp_path / "a", progress=False)
+    assert lower.best.macs < stored.best.macs and lower.best.score > 0.8

@@ -133,7 +133,7 @@ def assemble_inputs(
     own_task = user_task(settings, passed.task)
     task = own_task or built_in_task(settings, data)
     supernet, shape, classes = built or _build(settings, passed, data, task, not own_task)
-    settings, recipe = with_its_defaults(settings, supernet)
+    settings, recipe = with_its_defaults(settings, supernet, len(data.split(TRAIN)))
     settings = _for_the_data(settings, task, data, recipe, is_built_in=not own_task)
     teacher = user_teacher(settings, passed.teacher, supernet, isinstance(data, Dataset))
     if not own_task:

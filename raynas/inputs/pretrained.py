@@ -25,7 +25,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "search": {"evaluations": 64, "population": 32},
     "confirm": {"random": 0, "stop_early": False},
 }
-_RECIPE = {"epochs": 4, "batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
+_EPOCHS, _FEWEST_STEPS, _FEWEST_ORIGINAL_STEPS = 4, 200, 100  # small sets get more epochs
+_RECIPE = {"batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
 # Batch norm makes a layer's output independent of its weights' scale, so it bears larger steps.
 _RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 3e-3, 2e-4
 
@@ -43,7 +44,9 @@ def with_its_preprocessing(settings: Settings, space: object) -> Settings:
     return settings.with_defaults("data", own) if own else settings
 
 
-def with_its_defaults(settings: Settings, supernet: Supernet) -> tuple[Settings, dict[str, Any]]:
+def with_its_defaults(
+    settings: Settings, supernet: Supernet, examples: int
+) -> tuple[Settings, dict[str, Any]]:
     """Return the settings for this kind of space, and the `training` settings that it prefers."""
     if supernet.work and settings.method.endswith("darts"):
         raise RaynasError(f"{settings.method} cannot mix the values of a Dim; use pdnas or spos")
@@ -55,13 +58,17 @@ def with_its_defaults(settings: Settings, supernet: Supernet) -> tuple[Settings,
         raise RaynasError("a pretrained model is searched by pdnas or spos, and without a prior")
     asked = settings.confirm.trainings if "trainings" in settings.confirm.model_fields_set else 0
     budgets = settings.elastic.budgets or asked or _BUDGETS
-    defaults = _DEFAULTS | {"elastic": {"budgets": budgets}}
+    given = settings.training.model_dump(exclude_unset=True)
+    steps = max(examples // given.get("batch", _RECIPE["batch"]), 1)  # of an epoch
+    original_epochs = max(settings.elastic.original_epochs, _FEWEST_ORIGINAL_STEPS // steps)
+    defaults = _DEFAULTS | {"elastic": {"budgets": budgets, "original_epochs": original_epochs}}
     defaults["confirm"] = defaults["confirm"] | {"trainings": budgets}
     for section, values in defaults.items():
         settings = settings.with_defaults(section, values)
     rate = _RATE_WITH_BATCH_NORM if has_batch_norm(supernet) else _RATE_WITHOUT
-    is_sgd = settings.training.model_dump(exclude_unset=True).get("optimiser") == "sgd"
-    recipe = _RECIPE | ({} if is_sgd else {"optimiser": "adamw", "learning_rate": rate})
+    recipe = _RECIPE | {"epochs": max(_EPOCHS, _FEWEST_STEPS // steps)}
+    if given.get("optimiser") != "sgd":
+        recipe |= {"optimiser": "adamw", "learning_rate": rate}
     return settings.changed({"elastic.budgets": budgets}), recipe
 
 

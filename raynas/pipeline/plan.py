@@ -134,10 +134,11 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
     ):
         trainings, random = settings.confirm.trainings, settings.confirm.random
         if not (trainings and can_drop):
+            other = "the scale" if can_drop else "elastic.original_epochs"
             raise RaynasError(
                 f"time={format_duration(budget / AIM)} is too short: the least that this run can "
                 f"take is about {format_duration(total(least) / AIM)}; raise it, or lower "
-                "data.size or the scale"
+                f"data.size or {other}"
             )
         fewer = {"trainings": trainings - 1, "random": min(random, trainings // 4)}
         settings = settings.changed({"confirm": fewer})

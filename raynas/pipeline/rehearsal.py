@@ -12,8 +12,10 @@ from raynas.engine.work import ScorePaths, TimeAlone, TimeTeacher, TrainAlone
 from raynas.pipeline.plan import Plan
 from raynas.searchers.judging import is_unbeatable
 from raynas.seeds import stream
+from raynas.space.ladder import Ladder
 from raynas.space.sampling import paths_in_a_step, training_paths
 from raynas.space.shrunk import Shrunk
+from raynas.space.space import as_paths
 
 _SECONDS = 1.5  # of each warm-up and each timing
 _LONGEST_TRIAL = 10  # seconds of a whole finalist's training that a dry run will wait for
@@ -70,8 +72,12 @@ class Pace:
     @cached_property
     def alone(self) -> tuple[float, float]:
         """One step of a finalist, and scoring it on the whole validation split."""
-        paths = training_paths("size", 2, self._feasible, Shrunk(), self._rng)
-        paths.append(self._feasible.largest_path(self._rng))
+        feasible = self._feasible
+        if isinstance(feasible, Ladder):
+            paths = as_paths(feasible.at(np.arange(len(feasible.budgets)), self._rng))
+        else:
+            paths = training_paths("size", 2, feasible, Shrunk(), self._rng)
+            paths.append(feasible.largest_path(self._rng))
         work = TimeAlone(self._settings.training, _SECONDS / 3)
         step, scoring = np.mean(self._workers.on_trainers(work, paths), 0)
         return step, scoring

@@ -1,7 +1,6 @@
 """The stages that a search inside a pretrained model has before and after PDNAS's."""
 
 import json
-import math
 from typing import Any
 
 import numpy as np
@@ -92,7 +91,9 @@ class FineTuneFront(Stage):
         assert isinstance(ladder, Ladder)
         short = plan.settings.training.model_copy(update={"epochs": confirm.epochs})
         step, scoring = pace.alone
-        rounds = math.ceil(min(confirm.trainings, len(ladder.budgets)) / pace.actors)
+        count = min(confirm.trainings, len(ladder.budgets))
+        # The first takes about as long as all the others, so a third actor saves nothing.
+        rounds = max(count / min(pace.actors, 2), min(count, 1))
         return {"confirming": rounds * (short.steps(plan.inputs.examples) * step + scoring)}
 
 
