@@ -1,10 +1,14 @@
 """An elastic ResNet-18 against ModelOpt's AutoNAS, on the same paths, and its memory.
 
 python benchmarks/elastic_speed.py DATA_FOLDER CACHE_FOLDER
+
+The memory is the peak of the trainer in the searches of `pretrained.py`, so run that first.
 """
 
 import argparse
 import copy
+import itertools
+import json
 import multiprocessing
 import resource
 import time
@@ -18,11 +22,10 @@ from pretrained import elastic_original, image_folder
 
 from raynas import api
 from raynas.data.splits import TRAIN
-from raynas.engine.device import dedicate_process, to_arrays
+from raynas.engine.device import dedicate_process
 from raynas.engine.trainer import Trainer
 from raynas.engine.work import Bench
 from raynas.inputs.loading import new_inputs
-from raynas.space.space import as_paths
 
 CPU, PATHS, BATCH, CALIBRATION, VALIDATION = torch.device("cpu"), 16, 32, 64, 128
 
@@ -88,27 +91,6 @@ def fine_tuning(data, model, args):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
-def searching(data, model, args):
-    """Do in one process what a trainer does: the original, the supernet, scores and a finalist."""
-    dedicate_process(1)
-    inputs = inputs_of(data, model, args)
-    problem = inputs.problem.taught_by(to_arrays(inputs.problem.supernet.state_dict()))
-    bench, training = (
-        Bench(problem, inputs.settings.scoring, CPU, inputs.data.split),
-        inputs.settings.training,
-    )
-    paths = as_paths(inputs.feasible.sample(32, np.random.default_rng(0)))
-    trainer = Trainer(copy.deepcopy(problem.supernet), bench.split(TRAIN), training, 0, CPU)
-    trainer.train([inputs.feasible.space.widest] * 4)
-    trainer.teacher = bench.teacher
-    trainer.train(paths)
-    bench.scorer.score(paths)
-    finalist = bench.trainer_of(paths[0], training, 0)
-    finalist.fit_until(4)
-    bench.judge.calibrate(finalist.network)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-
-
 def alone(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -124,11 +106,11 @@ def main():
     args = parser.parse_args()
     for data in SIDES if "speed" in args.parts else ():
         alone(speed, data, args)
-    for model in MODELS if "memory" in args.parts else ():
-        plain, ours = (alone(part, "flowers", model, args) for part in (fine_tuning, searching))
-        print(
-            f"{model}: a peak of {ours} MB, against {plain} MB for fine-tuning; {ours / plain:.2f}x"
-        )
+    for model, data in itertools.product(MODELS, SIDES) if "memory" in args.parts else ():
+        plain = alone(fine_tuning, data, model, args)
+        for file in args.cache.glob(f"{data}-{model}-pdnas-*.json"):
+            ours = json.loads(file.read_text())[0]["worker_mb"]
+            print(f"{file.stem}: {ours} MB, against {plain} MB to fine-tune; {ours / plain:.2f}x")
 
 
 if __name__ == "__main__":

@@ -31,12 +31,12 @@ from raynas.space.limits import Limits
 from raynas.space.space import as_paths
 
 SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
-# Each finalist's epochs, and each stage's paths, that fit the peers' CPU time on a Zen 3 core.
+# The first finalist's epochs, and each stage's paths, that fit the peers' CPU time on a Zen 3 core.
 EFFORT = {
-    ("flowers", MODELS[0]): (1.8, 32),
-    ("flowers", MODELS[1]): (2.4, 64),
-    ("cifar10", MODELS[0]): (1.9, 64),
-    ("cifar10", MODELS[1]): (2.7, 64),
+    ("flowers", MODELS[0]): (1.1, 32),
+    ("flowers", MODELS[1]): (1.6, 64),
+    ("cifar10", MODELS[0]): (1.15, 64),
+    ("cifar10", MODELS[1]): (1.8, 64),
 }
 STAGES = 4
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -268,7 +268,7 @@ def main():
     )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--data", nargs="+", choices=list(SIDES), default=list(SIDES))
-    parser.add_argument("--seed", type=int, default=1, help="0 was used in tuning")
+    parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used in tuning")
     args = parser.parse_args()
     use_one_core()
     for part in args.parts:

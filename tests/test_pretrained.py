@@ -164,7 +164,7 @@ def test_the_given_weights_stand_if_fine_tuning_spoils_them(model, space, digits
 @pytest.mark.parametrize(
     ("examples", "given", "epochs"),
     [
-        (5000, {}, (3, 4)),
+        (5000, {}, (3, 3)),
         (320, {}, (10, 20)),
         (320, {"training.batch": 16}, (5, 10)),
         (320, {"training.epochs": 2, "elastic.original_epochs": 0}, (0, 2)),

@@ -60,7 +60,7 @@ def search(
     prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
     epochs: Annotated[
         int | None,
-        Option(help="Of the supernet (default: 60) or, if pretrained, each finalist (4)."),
+        Option(help="Of the supernet (default: 60) or, if pretrained, the first finalist (3)."),
     ] = None,
     time: Annotated[
         str | None, Option(help="For the whole search, such as 20m, in place of --epochs.")

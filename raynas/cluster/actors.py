@@ -16,7 +16,13 @@ from raynas.cluster.layout import ClusterSettings
 from raynas.data.splits import TRAIN
 from raynas.discriminator.ordered import OrderedShrinker, shrinker_for
 from raynas.discriminator.shrinker import Rule
-from raynas.engine.device import Arrays, Precision, choose_precision, dedicate_process
+from raynas.engine.device import (
+    Arrays,
+    Precision,
+    choose_precision,
+    dedicate_process,
+    release_free_memory,
+)
 from raynas.engine.exchange import Rendezvous, host_rendezvous, join_group
 from raynas.engine.faults import watching_for_hangs
 from raynas.engine.memory import examples_that_fit
@@ -72,6 +78,8 @@ class EvaluationActor:
         pass
 
     def run(self, work: Work[Any], paths: Sequence[SpacePath]) -> Sequence[Any]:
+        if work.is_long:
+            release_free_memory()
         with watching_for_hangs(self._hang_seconds):
             return work.run(self._bench, paths)
 

@@ -53,7 +53,7 @@ def dedicate_process(threads: int) -> None:
     is faulted in afresh, which can cost more than computing it. It is told to keep them. Likewise
     oneDNN keeps 1,024 compiled kernels, too few for a space of widths, and compiles them again.
     """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
     # Threads beyond the cores that the process may use spin while they wait for each other.
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
     torch.set_num_threads(min(threads, allowed))
@@ -61,6 +61,12 @@ def dedicate_process(threads: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_free_memory() -> None:
+    """Hand back the blocks that glibc has kept, which are of the wrong sizes for other work."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class Diverged(RaynasError):
 
 class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     epochs: PositiveInt = 60
-    """Passes over the training split: of the supernet or, if pretrained, of each finalist."""
+    """Passes over the training split: of the supernet or, if pretrained, the first finalist."""
     sampling: Sampling = "size"
     """Paths by their MACs (`size`), `uniform`, or `fair`: every option in each step, as FairNAS."""
     batch: int = Field(default=64, ge=2)

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -170,12 +170,16 @@ class TrainAlone:
 
     A result is the trial, and the path's merit with the supernet's `weights` if there are any. If
     the supernet is pretrained, training starts from those, and no path is stopped.
+
+    Attributes:
+        stretches: For some paths, a factor on the epochs.
     """
 
     settings: TrainingSettings
     seed: int
     bar: float
     weights: Weights | None = None
+    stretches: Mapping[SpacePath, float] = field(default_factory=dict)
     is_long: ClassVar[bool] = True
 
     def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Trial, float | None]]:
@@ -184,7 +188,8 @@ class TrainAlone:
     def _train(self, bench: Bench, path: SpacePath) -> tuple[Trial, float | None]:
         inherits = bench.problem.supernet.pretrained
         start = self.weights if inherits else None
-        trainer = bench.trainer_of(path, self.settings, self.seed, start)
+        longer = {"epochs": self.settings.epochs * self.stretches.get(path, 1)}
+        trainer = bench.trainer_of(path, self.settings.model_copy(update=longer), self.seed, start)
         keep = bool(bench.problem.objectives)
         with bench.blaming(path):
             trial, evaluation = train_alone(

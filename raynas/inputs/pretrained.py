@@ -25,7 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "search": {"evaluations": 64, "population": 32},
     "confirm": {"random": 0, "stop_early": False},
 }
-_EPOCHS, _FEWEST_STEPS, _FEWEST_ORIGINAL_STEPS = 4, 200, 100  # small sets get more epochs
+_EPOCHS, _FEWEST_STEPS, _FEWEST_ORIGINAL_STEPS = 3, 200, 100  # small sets get more epochs
 _RECIPE = {"batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
 # Batch norm makes a layer's output independent of its weights' scale, so it bears larger steps.
 _RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 3e-3, 2e-4

@@ -62,9 +62,8 @@ class Plan:
         if self.paths:
             parts.append(f"{self.paths:,} paths to score")
         if confirm.trainings:
-            parts.append(
-                f"up to {confirm.trainings + confirm.random} finalists of {confirm.epochs} epochs"
-            )
+            count, more = confirm.trainings + confirm.random, " or more" * settings.is_pretrained
+            parts.append(f"up to {count} finalists of {confirm.epochs}{more} epochs")
         return ", ".join(parts)
 
 

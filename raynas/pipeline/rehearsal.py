@@ -72,15 +72,16 @@ class Pace:
     @cached_property
     def alone(self) -> tuple[float, float]:
         """One step of a finalist, and scoring it on the whole validation split."""
-        feasible = self._feasible
+        feasible, stretches = self._feasible, np.ones(1)
         if isinstance(feasible, Ladder):
-            paths = as_paths(feasible.at(np.arange(len(feasible.budgets)), self._rng))
+            stretches = feasible.stretches
+            paths = as_paths(feasible.at(np.arange(len(stretches)), self._rng))
         else:
             paths = training_paths("size", 2, feasible, Shrunk(), self._rng)
             paths.append(feasible.largest_path(self._rng))
         work = TimeAlone(self._settings.training, _SECONDS / 3)
-        step, scoring = np.mean(self._workers.on_trainers(work, paths), 0)
-        return step, scoring
+        steps, scorings = np.transpose(self._workers.on_trainers(work, paths))
+        return float(np.mean(steps * stretches)), float(np.mean(scorings))
 
     @cached_property
     def original(self) -> tuple[float, float]:

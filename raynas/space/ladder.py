@@ -25,6 +25,8 @@ class Ladder(Feasible):
         budgets: [budgets, costs], the bounds of each.
         cost: The column of the traded cost.
         levels: About what each budget's paths have of it.
+        stretches: The factor on each budget's epochs. A smaller network has more to relearn, and
+            its steps are cheaper, so all are fine-tuned for about the same time.
     """
 
     def __init__(self, space: Space, limits: Limits, traded: str | None, count: int) -> None:
@@ -41,6 +43,7 @@ class Ladder(Feasible):
         self.budgets = np.tile(self.bounds, (1 + len(lower), 1))
         self.budgets[1:, cost] = lower
         self.levels = np.array([top, *lower])
+        self.stretches = np.sqrt(2) ** np.arange(len(self.levels))
 
     def bands(self, paths: ArrayLike) -> np.ndarray:
         """Return the last budget that each path meets."""

@@ -126,7 +126,9 @@ class Confirmation:
         each = seconds["confirming"] / len(self._results)
         return sum(seconds.values()) + (new + others) * each > AIM * self._settings.time
 
-    def train(self, paths: Sequence[SpacePath], roles: Sequence[Role]) -> None:
+    def train(
+        self, paths: Sequence[SpacePath], roles: Sequence[Role], stretches: Sequence[float] = ()
+    ) -> None:
         """Train one round of paths side by side, unless the run has recorded them."""
         settings, search, recorded = self._settings, self._search, self._record.finalists
         # The median rule. The first two are the baselines, and always run to the end.
@@ -137,6 +139,7 @@ class Confirmation:
             settings.seed,
             bar=float(np.median(earlier)) if can_stop else -math.inf,
             weights=search.workers.weights if self._record.evaluations else None,
+            stretches=dict(zip(paths, stretches, strict=False)),
         )
         for arrived in search.workers.pool.map(work, [p for p in paths if p not in recorded]):
             for path, (trial, inherited) in arrived.items():

@@ -1,6 +1,7 @@
 """The stages that a search inside a pretrained model has before and after PDNAS's."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,10 @@ class FineTuneFront(Stage):
             paths = [_within_latency(search, path) for path in _picks(search)[:count]]
             paths = list(dict.fromkeys(paths))
             search.display.reach(CONFIRMING, 0, len(paths))
-            Confirmation(search).train(paths, ["budget"] * len(paths))
+            ladder = search.feasible
+            assert isinstance(ladder, Ladder)
+            stretches = ladder.stretches[ladder.bands(paths)].tolist()
+            Confirmation(search).train(paths, ["budget"] * len(paths), stretches)
 
     def decide(self, draft: Plan) -> dict[str, Any]:
         return {"confirm.epochs": draft.settings.confirm.epochs or draft.settings.training.epochs}
@@ -91,9 +95,7 @@ class FineTuneFront(Stage):
         assert isinstance(ladder, Ladder)
         short = plan.settings.training.model_copy(update={"epochs": confirm.epochs})
         step, scoring = pace.alone
-        count = min(confirm.trainings, len(ladder.budgets))
-        # The first takes about as long as all the others, so a third actor saves nothing.
-        rounds = max(count / min(pace.actors, 2), min(count, 1))
+        rounds = math.ceil(min(confirm.trainings, len(ladder.budgets)) / pace.actors)
         return {"confirming": rounds * (short.steps(plan.inputs.examples) * step + scoring)}
 
 
