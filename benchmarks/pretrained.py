@@ -35,7 +35,7 @@ SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 EFFORT = {
     ("flowers", MODELS[0]): (1.1, 32),
     ("flowers", MODELS[1]): (1.6, 64),
-    ("cifar10", MODELS[0]): (1.15, 64),
+    ("cifar10", MODELS[0]): (1.8, 64),
     ("cifar10", MODELS[1]): (1.8, 64),
 }
 STAGES = 4

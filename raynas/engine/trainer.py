@@ -45,6 +45,7 @@ from raynas.trees import count_of, in_fp32, main_output, rows_of, tensors_in
 
 _AUXILIARY = "auxiliary:"
 _RUNAWAY_WEIGHT = 1e4  # a weight this large means that the learning rate is to blame for a NaN
+_SLOW_STEP = 2  # seconds, beside which a CPU's warming up is too little to time a step again
 _RECENT_STEPS, _MOST_SKIPPED = 32, 28
 
 
@@ -170,11 +171,13 @@ class Trainer:
 
     def step_seconds(self, seconds: float) -> float:
         """Time the steps of a network without choices, for about so long. It spoils the weights."""
-        count = 1
+        count, starts_warm = 1, self._device.type == "cpu" and self._settings.is_eager
         for _ in range(3):  # the first steps pick their kernels
             began = time.monotonic()
             self._train([None] for _ in range(count))
             each = (time.monotonic() - began) / count
+            if each > _SLOW_STEP and starts_warm and not self.group:
+                break
             count = 1 if self.group else math.ceil(seconds / 2 / each)  # ranks must keep in step
         return each
 
