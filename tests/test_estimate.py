@@ -21,7 +21,8 @@ from raynas.results.record import Record
 
 def pace(**changes):
     times = {"start": 10, "step": 0.1, "mixed_step": 0.1, "path": 0.5, "alone": (0.1, 1)}
-    return SimpleNamespace(**times | {"trainers": 1, "actors": 1, "is_easy": False} | changes)
+    others = {"teaching": 0, "trainers": 1, "actors": 1, "is_easy": False}
+    return SimpleNamespace(**times | others | changes)
 
 
 def settings(**changes):

@@ -1,7 +1,9 @@
 """Whole searches inside pretrained models, and distillation from any teacher."""
 
 import copy
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,10 +21,13 @@ from typer.testing import CliRunner
 import raynas
 from raynas import RaynasError, api
 from raynas.cli import app
+from raynas.cluster.actors import Abilities
 from raynas.data.augmentation import as_input
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.inputs.loading import new_inputs
+from raynas.pipeline.methods import method_of
+from raynas.pipeline.plan import fit_to_time, make_plan
 from raynas.pipeline.stages.stage import Search
 from raynas.results.verdicts import verdicts
 from raynas.tune import PDNASSearch
@@ -172,9 +177,23 @@ def test_the_given_weights_stand_if_fine_tuning_spoils_them(model, space, digits
 )
 def test_a_small_set_gets_more_epochs_unless_they_are_given(space, examples, given, epochs):
     x, y = torch.rand(examples, 1, 8, 8), torch.arange(examples) % 10
-    data = {"train": (x, y), "validation": (x[:20], y[:20])}
+    data = {"train": (x, y), "validation": (torch.rand(20, 1, 8, 8), y[:20])}
     settings = new_inputs(*api.parse_request(space, data, given)).settings
     assert (settings.elastic.original_epochs, settings.training.epochs) == epochs
+
+
+@pytest.mark.parametrize(("seconds", "original_epochs"), [(100, 2), (1000, 3)])
+def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, original_epochs):
+    inputs = new_inputs(
+        *api.parse_request(space, "digits", {"time": seconds, "cluster.device": "cpu"})
+    )
+    times = {"step": 0.1, "path": 0.1, "alone": (0.1, 1), "original": (0.3, 1), "teaching": 1}
+    pace = SimpleNamespace(**times, start=5, trainers=1, actors=1)
+    stages, abilities = method_of(inputs.settings).stages, Abilities("fp32", "fp32", 64, 64)
+    planned = partial(make_plan, stages=stages, inputs=inputs, abilities=abilities)
+    plan = fit_to_time(inputs.settings, planned, pace)
+    assert plan.settings.elastic.original_epochs == original_epochs
+    assert 0.9 < sum(plan.seconds(pace).values()) / seconds <= 1
 
 
 def test_a_timm_model_by_name_from_the_command_line(tmp_path, monkeypatch):

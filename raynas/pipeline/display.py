@@ -84,8 +84,11 @@ class Display(Progress):
 
     def _introduce_pretrained(self, ladder: Ladder, stays_whole: dict[str, str]) -> None:
         name = ladder.space.cost_names[ladder.cost]
-        budgets = ", ".join(map(format_quantity, ladder.levels / UNITS.get(name, 1)))
-        self.say(f"Budgets: {budgets} {_COST_WORDS[name]}")
+        levels, unit = ladder.levels / UNITS.get(name, 1), _COST_WORDS[name]
+        budgets = [f"{format_quantity(level)} {unit}" for level in levels]
+        if ladder.levels[0] != ladder.bounds[ladder.cost]:  # no limit on this cost binds
+            budgets[0] = "as much as the limits allow"
+        self.say(f"Budgets: {', '.join(budgets)}")
         for part, reason in list(stays_whole.items())[:_MOST_PARTS]:
             self.say(f"Stays whole: {part}, because {reason}")
         if len(stays_whole) > _MOST_PARTS:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from raynas.pipeline.rehearsal import Pace
     from raynas.pipeline.stages.stage import Stage
 
-_SCORING_SHARE = 0.3  # of a budget of time
+_SCORING_SHARE = _ORIGINAL_SHARE = 0.3  # of a budget of time
 _DECENT_EPOCHS = 3  # of the supernet, which are worth more than a long list of finalists
 
 
@@ -63,7 +63,7 @@ class Plan:
             parts.append(f"{self.paths:,} paths to score")
         if confirm.trainings:
             count, more = confirm.trainings + confirm.random, " or more" * settings.is_pretrained
-            parts.append(f"up to {count} finalists of {confirm.epochs}{more} epochs")
+            parts.append(f"up to {count} finalists of {confirm.epochs:g}{more} epochs")
         return ", ".join(parts)
 
 
@@ -109,8 +109,8 @@ def _for_the_devices(draft: Plan, abilities: Abilities) -> dict[str, Any]:
 def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "Pace") -> Plan:
     """Return the plan that fills `settings.time`.
 
-    It has fewer paths if scoring would take much of the time, and then as many epochs as fit. If
-    few epochs do, it has fewer finalists.
+    It has fewer paths, and fewer epochs of a pretrained original, if they would take much of the
+    time. Then it has as many epochs as fit. If few epochs do, it has fewer finalists.
     """
     assert settings.time
     budget, is_fixed = AIM * settings.time, not planned(settings).steps
@@ -125,6 +125,10 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
     if excess > 1:
         settings = settings.changed(_fewer_paths(settings, excess))
     per_epoch = max(planned(settings).inputs.examples // settings.training.batch, 1)
+    if settings.first_step(planned(settings).inputs.examples) and not settings.origin:
+        most = max(int(_ORIGINAL_SHARE * budget / (per_epoch * pace.original[0])), 1)
+        most = min(most, settings.elastic.original_epochs)
+        settings = settings.changed({"elastic.original_epochs": most})
     least = math.ceil((settings.shrinking.stages + 1) / per_epoch)
     can_drop = not settings.is_pretrained  # there, the finalists are the whole front
     while (
@@ -133,7 +137,7 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
     ):
         trainings, random = settings.confirm.trainings, settings.confirm.random
         if not (trainings and can_drop):
-            other = "the scale" if can_drop else "elastic.original_epochs"
+            other = "the scale" if can_drop else "elastic.budgets"
             raise RaynasError(
                 f"time={format_duration(budget / AIM)} is too short: the least that this run can "
                 f"take is about {format_duration(total(least) / AIM)}; raise it, or lower "

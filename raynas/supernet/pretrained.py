@@ -48,7 +48,7 @@ def resizers(network: nn.Module, example: Example) -> tuple[dict[str, nn.Module]
     if example.varying_axes()[0]:
         return {}, "the images differ in size"
     height, width = images.shape[2:]
-    step = 8 if height >= 64 else 4
+    step = max(x for x in (1, 2, 4, 8) if x == 1 or 8 * x <= height)  # at most an eighth
     heights = sorted({round(height * k / 8 / step) * step for k in _EIGHTHS} - {0, height})
     columns = np.arange(width) * height // width  # so that a path keeps the aspect ratio
     works, reason = [], "the images are too small"
