@@ -34,9 +34,9 @@ SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
 # The first finalist's epochs, and each stage's paths, that fit the peers' CPU time on a Zen 3 core.
 EFFORT = {
     ("flowers", MODELS[0]): (1.1, 32),
-    ("flowers", MODELS[1]): (1.6, 64),
+    ("flowers", MODELS[1]): (1.5, 64),
     ("cifar10", MODELS[0]): (1.8, 64),
-    ("cifar10", MODELS[1]): (1.8, 64),
+    ("cifar10", MODELS[1]): (1.95, 64),
 }
 STAGES = 4
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -268,7 +268,7 @@ def main():
     )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--data", nargs="+", choices=list(SIDES), default=list(SIDES))
-    parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used in tuning")
+    parser.add_argument("--seed", type=int, default=3, help="lower ones were used in tuning")
     args = parser.parse_args()
     use_one_core()
     for part in args.parts:

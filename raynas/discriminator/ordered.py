@@ -23,7 +23,8 @@ from raynas.space.space import Guesses, Space, SpacePath
 
 _MEMBERS = 96  # for each budget
 _SWEEPS = 4  # proposals for each member and choice, in one stage
-_SHARPNESS = 16.0  # the factor on the logits, by which the members are distributed
+_SHARPNESS = 16.0  # the factor on the logits, by which the chains are distributed
+_NEXT_BEST = 0.4  # the odds of an option of the coarsest choice, beside the one ranked above it
 _FADING = 0.5  # the weight of one stage's labels in the next
 _LEAST = 1e-4  # added to each guess, so that labels can raise one of zero
 
@@ -68,7 +69,9 @@ class OrderedShrinker:
         self._space, self._rule = space, rule
         self._ladder = Ladder(space, rule.limits, rule.traded, rule.budgets)
         self._bands = np.arange(len(self._ladder.budgets)).repeat(_MEMBERS)
-        self.members = self._reference = self._ladder.at(self._bands, stream(rule.seed, "members"))
+        self._chains = self._reference = self._ladder.at(self._bands, stream(rule.seed, "members"))
+        lowered = np.where(np.eye(len(space.sizes)), 0, space.sizes - 1)
+        self._coarsest = space.costs(space.diagram.walk(lowered)[0])[:, self._ladder.cost].argmin()
         self._labels: list[tuple[Tensor, Tensor]] = []  # paths, and pairs of a better and a worse
         self._model = Damage(space, rule.damage)
         self._move(stream(rule.seed, "members", 0))
@@ -116,21 +119,37 @@ class OrderedShrinker:
         minimise(model, loss, 2 * self._rule.discriminator.steps, rate=0.1, decay=0)
 
     def _move(self, rng: np.random.Generator) -> None:
-        """Take Metropolis steps within each member's budget, towards exp(sharpness x logit)."""
-        space, paths, votes = self._space, self.members, self.votes(self.members)
+        """Take Metropolis steps within each chain's budget, towards exp(sharpness x logit).
+
+        A chain keeps its option of the choice that moves the cost most, such as the resolution. It
+        could lower that in one step, but raise it again only if many others fell at once.
+        """
+        space, paths, votes = self._space, self._chains, self.votes(self._chains)
         rows, bounds = np.arange(len(paths)), self._ladder.budgets[self._bands]
         for _ in range(_SWEEPS * len(space.choices)):
             # At a budget's edge, one choice can only rise if another falls.
             genes = np.where(paths == UNREACHED, rng.integers(space.sizes, size=paths.shape), paths)
             for direction in (1, -1, rng.choice([-1, 0, 1], len(rows))):
-                genes[rows, rng.integers(len(space.choices), size=len(rows))] += direction
+                chosen = rng.integers(len(space.choices), size=len(rows))
+                genes[rows, chosen] += direction * (chosen != self._coarsest)
             proposed = space.diagram.walk(genes.clip(0, space.sizes - 1))[0]
             new = self.votes(proposed)
             taken = _SHARPNESS * (new - votes) > np.log(rng.random(len(rows)))
             taken &= (space.costs(proposed) <= bounds).all(1)
             paths, votes = np.where(taken[:, None], proposed, paths), np.where(taken, new, votes)
-        self.members = paths
-        self._cuts = np.quantile(votes.reshape(-1, _MEMBERS), 0.25, axis=1) - 1e-6
+        self._chains = paths
+        drawn = np.array([self._drawn(own, votes, rng) for own in rows.reshape(-1, _MEMBERS)])
+        self.members = paths[drawn.ravel()]
+        self._cuts = np.quantile(votes[drawn], 0.25, axis=1) - 1e-6
+
+    def _drawn(self, rows: np.ndarray, votes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw one budget's members. Odds follow the options' ranks, so that none is lost early."""
+        _, option, counts = np.unique(
+            self._chains[rows, self._coarsest], return_inverse=True, return_counts=True
+        )
+        means = np.bincount(option, votes[rows]) / counts
+        odds = (_NEXT_BEST ** scipy.stats.rankdata(-means) / counts)[option]
+        return rng.choice(rows, _MEMBERS, p=odds / odds.sum())
 
 
 def shrinker_for(space: Space, rule: Rule) -> Shrinker | OrderedShrinker:
