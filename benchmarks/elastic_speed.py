@@ -28,6 +28,7 @@ from raynas.engine.work import Bench
 from raynas.inputs.loading import new_inputs
 
 CPU, PATHS, BATCH, CALIBRATION, VALIDATION = torch.device("cpu"), 16, 32, 64, 128
+SPEEDS, MEMORY = (3, 6), 1.5  # the targets: training and scoring beside AutoNAS, and the peak
 
 
 def inputs_of(data, model, args):
@@ -74,6 +75,7 @@ def speed(data, args):
     ours = np.array([BATCH * rate(trainer.train, paths), rate(bench.scorer.score, paths)])
     print(f"{data}: raynas trains {ours[0]:.0f} images and scores {ours[1]:.2f} paths a second")
     images, labels = (x[:512] for x in load_splits(data, args.folder, args.cache)["train"])
+    met = True
     for tuned, how in {False: "as documented", True: "tuned"}.items():
         theirs = autonas_rates(
             model, configs, images, labels, BATCH, CALIBRATION, VALIDATION, tuned
@@ -82,6 +84,8 @@ def speed(data, args):
             f"  AutoNAS {how}: {theirs[0]:.0f} and {theirs[1]:.2f}; raynas is",
             (ours / theirs).round(1),
         )
+        met &= bool((ours / theirs >= SPEEDS).all())
+    return met
 
 
 def fine_tuning(data, model, args):
@@ -104,13 +108,14 @@ def main():
         "--parts", nargs="+", choices=["speed", "memory"], default=["speed", "memory"]
     )
     args = parser.parse_args()
-    for data in SIDES if "speed" in args.parts else ():
-        alone(speed, data, args)
+    met = [alone(speed, data, args) for data in SIDES if "speed" in args.parts]
     for model, data in itertools.product(MODELS, SIDES) if "memory" in args.parts else ():
         plain = alone(fine_tuning, data, model, args)
         for file in args.cache.glob(f"{data}-{model}-pdnas-*.json"):
             ours = json.loads(file.read_text())[0]["worker_mb"]
             print(f"{file.stem}: {ours} MB, against {plain} MB to fine-tune; {ours / plain:.2f}x")
+            met.append(ours <= MEMORY * plain)
+    raise SystemExit(not all(met))
 
 
 if __name__ == "__main__":

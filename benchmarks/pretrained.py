@@ -39,6 +39,7 @@ EFFORT = {
     ("cifar10", MODELS[1]): (1.95, 64),
 }
 STAGES = 4
+GAIN, TAU, TEXT_LOSS = 1, 0.6, 1  # the targets; the first and the last are points of accuracy
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -123,41 +124,54 @@ def searches(args):
         file = Path(f"{run_folder(data, model, method, args)}.json")
         for row in cached(file, lambda: search(data, model, method, args)):  # noqa: B023
             print(row, flush=True)
+    return True
 
 
 def table(args):
     """Print test accuracies. A peer's best resolution is the one that validates best."""
     rows = [json.loads(line) for line in (args.cache / "peers.jsonl").read_text().splitlines()]
-    for method in ("pdnas", "spos"):
-        for file in args.cache.glob(f"*-{method}-*.json"):
-            rows += json.loads(file.read_text())
+    for file in args.cache.glob(f"*-{args.seed}.json"):
+        rows += [row for row in json.loads(file.read_text()) if "peer" in row]
+    halved, ahead, gains = [], [], []
     for model, data in itertools.product(args.models, args.data):
         print(f"\n{data}, {model}: at", *(f"1/{1 / share:g}" for share in SHARES), "of the MACs")
-        for peer in dict.fromkeys(row["peer"] for row in rows):
-            own = [r for r in rows if (r["data"], r["model"], r["peer"]) == (data, model, peer)]
-            by_share = [group for s in SHARES if (group := [r for r in own if r["share"] == s])]
-            if peer in ("pdnas", "spos") and own:
-                means = (f"{np.mean([r['test'] for r in group]):.1f}" for group in by_share)
-                seconds = sorted({round(row["cpu"]) for row in own})
-                print(f"  {peer}:", *means, f"in {seconds} CPU seconds")
-            elif own:
-                full = [f"{r['test']:.1f}" for r in own if r["resolution"] == SIDES[data]]
-                best = (max(group, key=lambda row: row["validation"]) for group in by_share)
-                tuned = [f"{r['test']:.1f} (1/{1 / r['share']:g}, {r['resolution']})" for r in best]
-                print(f"  {peer}:", *full, "| at its best resolution:", *tuned)
+        here = [row for row in rows if (row["data"], row["model"]) == (data, model)]
+        ours = {}
+        for method in args.methods:
+            own = [row for row in here if row["peer"] == method]
+            ours[method] = {row["share"]: row["test"] for row in own}
+            print(f"  {method}:", *(f"{r['test']:.1f}" for r in own), f"in {own[0]['cpu']:.0f} s")
+        gains += [ours["pdnas"][share] - test for share, test in ours.get("spos", {}).items()]
+        for peer in dict.fromkeys(row["peer"] for row in here if row["peer"] not in ours):
+            own = [row for row in here if row["peer"] == peer]
+            full = [row for row in own if row["resolution"] == SIDES[data]]
+            groups = [group for s in SHARES if (group := [r for r in own if r["share"] == s])]
+            best = [max(group, key=lambda row: row["validation"]) for group in groups]
+            tuned = [f"{r['test']:.1f} (1/{1 / r['share']:g}, {r['resolution']})" for r in best]
+            print(f"  {peer}:", *(f"{r['test']:.1f}" for r in full), "| at its best side:", *tuned)
+            halved += [ours["pdnas"][row["share"] / 2] >= row["test"] for row in full]
+            ahead += [ours["pdnas"][row["share"]] > row["test"] for row in best]
+    print(f"\nA peer's accuracy with half its MACs: {sum(halved)} of {len(halved)}")
+    print(f"Ahead of a peer at its best resolution: {sum(ahead)} of {len(ahead)}")
+    if gains:
+        print(f"Shrinking gains {np.mean(gains):.1f} points on average; the target is {GAIN}")
+    return all(halved + ahead) and (not gains or np.mean(gains) >= GAIN)
 
 
 def ranking(args):
     """Print how well a finished run's supernet ranks 20 random paths of a quarter of the MACs."""
+    taus = []
     for model, data in itertools.product(args.models, args.data):
         out = run_folder(data, model, "pdnas", args)
         rows = cached(Path(f"{out}.ranking"), lambda: ranked(out, data, model, args))  # noqa: B023
         divergence, accuracy, loss = np.array(rows).T
+        taus.append(kendalltau(divergence, loss)[0])
         print(
             f"{data}, {model}: Kendall's tau with the test loss is "
-            f"{kendalltau(divergence, loss)[0]:.2f} by divergence, and "
+            f"{taus[-1]:.2f} by divergence, and "
             f"{kendalltau(-accuracy, loss)[0]:.2f} by accuracy"
         )
+    return min(taus) >= TAU
 
 
 def ranked(out, data, model, args):
@@ -252,7 +266,9 @@ def banking(args):
 
 def text(args):
     file = args.cache / f"banking77-{args.seed}.json"
-    print(*cached(file, lambda: timed(lambda: banking(args))), sep="\n")
+    whole, searched = cached(file, lambda: timed(lambda: banking(args)))
+    print(whole, searched, sep="\n")
+    return whole["test"] - searched["test"] <= TEXT_LOSS
 
 
 PARTS = {"search": searches, "ranking": ranking, "text": text, "table": table}
@@ -271,8 +287,8 @@ def main():
     parser.add_argument("--seed", type=int, default=3, help="lower ones were used in tuning")
     args = parser.parse_args()
     use_one_core()
-    for part in args.parts:
-        PARTS[part](args)
+    met = [PARTS[part](args) for part in args.parts]
+    raise SystemExit(not all(met))
 
 
 if __name__ == "__main__":
