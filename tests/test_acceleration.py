@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from families import SmallResNet
 from test_scorer import one_norm_twice
 from torch import nn
 from toys import SMALL, Tangle, cells, chain, draw, layer, supernet_of
@@ -208,3 +209,11 @@ def test_a_whole_search_runs_on_a_gpu(tmp_path):
     settings = SMALL | {"cluster": {"device": "cuda"}, "scoring": {"graphs": True}}
     result = raynas.search(chain, "digits", out=tmp_path, **settings)
     assert result.settings.cluster.device == "cuda" and result.test_accuracy > 0.8
+
+
+@pytest.mark.gpu
+def test_a_search_inside_a_model_runs_on_a_gpu(tmp_path):
+    space = raynas.elastic(SmallResNet(), torch.rand(2, 1, 8, 8), resolution=False)
+    settings = {"limits": {"macs": "60%"}, "elastic": {"budgets": 2}, "cluster": {"device": "cuda"}}
+    result = raynas.search(space, "digits", out=tmp_path, **settings)
+    assert result.best.weights == "fine-tuned" and result.test_accuracy > 0.8

@@ -178,6 +178,19 @@ def test_the_discriminator_finds_which_widths_matter_and_shrinks_every_budget_to
     assert damage(unlabelled.members).mean() < damage(before).mean() / 2
 
 
+def test_scores_can_raise_a_resolution_that_the_guesses_had_lowered():
+    space, rng = elastic_toy(32).space, np.random.default_rng(0)
+    settings = parse_settings({"data": "digits", "limits.macs": "50%", "elastic.budgets": 1})
+    guesses = {choice.name: [0.05] * (len(choice.options) - 1) for choice in space.choices}
+    rule = replace(settings.rule, damage=guesses | {"resolution": [0.002] * 5})
+    shrinker, ladder = OrderedShrinker(space, rule), Ladder(space, settings.limits, "macs", 1)
+    before = np.median(shrinker.members[:, 0])
+    for step in range(3):
+        paths = ladder.shrunk_to(shrinker.members, 0).unseen(30, rng, ())
+        shrinker.shrink(step, {x: Score(0.5, 0, 1, divergence=6 - x[0]) for x in paths})
+    assert before < np.median(shrinker.members[:, 0]) == 5
+
+
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
 def test_a_step_moves_only_the_path_s_slices_and_as_the_plain_network_would(digits, optimiser):
     settings = TrainingSettings(optimiser=optimiser, precision="fp32", schedule="constant")

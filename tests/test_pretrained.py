@@ -24,7 +24,9 @@ from raynas.cli import app
 from raynas.cluster.actors import Abilities
 from raynas.data.augmentation import as_input
 from raynas.data.splits import TRAIN, VALIDATION
+from raynas.engine.device import to_arrays
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.engine.work import Bench, TrainAlone, Weights
 from raynas.inputs.loading import new_inputs
 from raynas.pipeline.methods import method_of
 from raynas.pipeline.plan import fit_to_time, make_plan
@@ -82,6 +84,19 @@ def test_the_front_is_fine_tuned_within_its_budgets_and_of_the_model_s_classes(s
     assert "of the original's MACs" in verdicts(searched)[1]
     page = Path(searched.run.folder.location, "report.html").read_text()
     assert "<td>head.width<td>the model returns them" in page
+
+
+def test_the_next_budget_s_network_is_fine_tuned_for_more_epochs(searched):
+    settings, supernet, row = searched.settings, searched.supernet, searched.finalists[1]
+    bench = Bench(searched.problem(), settings.scoring, torch.device("cpu"), searched.dataset.split)
+    weights = Weights(0, lambda: to_arrays(supernet.state_dict()))
+    losses = []
+    for epochs in (2, 2 * 2**0.5):
+        training = settings.training.model_copy(update={"epochs": epochs})
+        work = TrainAlone(training, settings.seed, -np.inf, weights)
+        [(trial, _)] = work.run(bench, [supernet.space.path(row.architecture)])
+        losses.append(trial.score.loss)
+    assert abs(row.score.loss - losses[1]) < abs(row.score.loss - losses[0]) / 2
 
 
 def test_it_shrinks_before_any_step_and_ranks_by_divergence(searched):
