@@ -197,6 +197,13 @@ def test_a_small_set_gets_more_epochs_unless_they_are_given(space, examples, giv
     assert (settings.elastic.original_epochs, settings.training.epochs) == epochs
 
 
+@pytest.mark.parametrize("method", ["pdnas", "spos"])
+@pytest.mark.parametrize(("given", "count"), [({}, 4), ({"confirm.trainings": 0}, 0)])
+def test_each_method_fine_tunes_the_front_unless_told_not_to(space, method, given, count):
+    inputs = new_inputs(*api.parse_request(space, "digits", given | {"method": method}))
+    assert inputs.settings.confirm.trainings == count
+
+
 @pytest.mark.parametrize(("seconds", "original_epochs"), [(100, 2), (1000, 3)])
 def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, original_epochs):
     inputs = new_inputs(

@@ -287,6 +287,7 @@ def _with_metric(values: dict[str, Any]) -> dict[str, Any]:
 
 def parse_settings(*layers: Mapping[str, Any]) -> Settings:
     values = merged({"data": {}}, *layers)
+    asked = values.get("confirm", {})
     for section, defaults in _METHODS.get(str(values.get("method")), {}).items():
         if isinstance(given := values.get(section, {}), Mapping):
             values[section] = {**defaults, **given}
@@ -296,4 +297,8 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
         values = merged(values, {"data.targets": targets})
     if targets == "masks" and "space" not in values:
         values["space"] = "unet"
-    return validated(Settings, _with_metric(values))
+    settings = validated(Settings, _with_metric(values))
+    if isinstance(asked, Mapping) and "trainings" not in asked:
+        # A method's number is only a default, which a pretrained model replaces.
+        settings.confirm.model_fields_set.discard("trainings")
+    return settings
