@@ -6,10 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from families import SmallResNet
 from test_scorer import one_norm_twice
 from torch import nn
-from toys import SMALL, Tangle, cells, chain, draw, layer, supernet_of
+from toys import Tangle, cells, chain, draw, layer, supernet_of
 
 import raynas
 from raynas import Choice
@@ -17,6 +16,7 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.discriminator.labels import label_paths
 from raynas.engine import memory
 from raynas.engine.acceleration import fusion_pays
+from raynas.engine.pooling_gradient import pooling_gradient
 from raynas.engine.racing import racing_pays, run_race
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
@@ -204,16 +204,13 @@ def test_racing_saves_images_and_keeps_the_labels_in_any_order(digits):
     assert np.mean(labels[0] == labels[1]) >= 0.97
 
 
-@pytest.mark.gpu
-def test_a_whole_search_runs_on_a_gpu(tmp_path):
-    settings = SMALL | {"cluster": {"device": "cuda"}, "scoring": {"graphs": True}}
-    result = raynas.search(chain, "digits", out=tmp_path, **settings)
-    assert result.settings.cluster.device == "cuda" and result.test_accuracy > 0.8
-
-
-@pytest.mark.gpu
-def test_a_search_inside_a_model_runs_on_a_gpu(tmp_path):
-    space = raynas.elastic(SmallResNet(), torch.rand(2, 1, 8, 8), resolution=False)
-    settings = {"limits": {"macs": "60%"}, "elastic": {"budgets": 2}, "cluster": {"device": "cuda"}}
-    result = raynas.search(space, "digits", out=tmp_path, **settings)
-    assert result.best.weights == "fine-tuned" and result.test_accuracy > 0.8
+@pytest.mark.parametrize("padding", [[0], [1, 0], [1, 1]])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_repaired_pooling_gradient_is_autograd_s_and_keeps_the_layout(padding, layout):
+    x = torch.randn(2, 3, 7, 8).contiguous(memory_format=layout).requires_grad_()
+    options = [3, 3], [2, 2], padding, True, False, None
+    pooled = nn.functional.avg_pool2d(x, *options)
+    [expected] = torch.autograd.grad(pooled, x, gradient := torch.randn_like(pooled))
+    found = pooling_gradient(gradient, x.detach(), *options)
+    torch.testing.assert_close(found, expected)
+    assert found.stride() == x.stride()

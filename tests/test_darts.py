@@ -178,22 +178,29 @@ def test_the_engine_s_routes_keep_each_operation_s_gradients(name, stride, size)
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
-def test_the_second_order_gradient_is_that_of_the_unrolled_loss(digits):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_second_order_gradient_is_that_of_the_unrolled_loss(digits, device):
     relaxed = relax(cells, mixing=shaken)
     for module in relaxed.modules():  # a central difference fails at ReLU's kink
         if isinstance(module, torch.nn.Sequential) and isinstance(module[0], torch.nn.ReLU):
             module[0] = torch.nn.Softplus()
     settings = TrainingSettings(precision="fp32", learning_rate=1, nesterov=False, clip=None)
     trainer = DartsTrainer(
-        relaxed, digits.split(TRAIN), settings, 0, CPU, darts=DartsSettings(order=2)
+        relaxed,
+        digits.split(TRAIN),
+        settings,
+        0,
+        torch.device(device),
+        darts=DartsSettings(order=2),
     )
+    relaxed.weights = relaxed.weights.to(device)
     before, twin = trainer.state(), copy.deepcopy(relaxed)
     found = trainer.architecture_gradient()
     for name, array in trainer.state().items():
         assert "running" in name or "tracked" in name or np.array_equal(array, before[name])
 
     def loss(weights, batches):
-        images, labels, _ = batches.get(0)
+        images, labels, *_ = batches.get(0)
         logits = torch.func.functional_call(twin, weights, images)
         return functional.cross_entropy(logits, labels, label_smoothing=0.1)
 

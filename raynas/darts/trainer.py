@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raynas.darts.relaxation import Relaxation
 from raynas.data.images import Images
 from raynas.data.protocols import Batches, Split
-from raynas.engine.device import Precision
+from raynas.engine.device import Precision, without_tf32
 from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.schema import Section
@@ -102,7 +102,8 @@ class DartsTrainer(Trainer):
         sides = []
         for distance in (radius, -radius):
             moved(distance)
-            sides.append(self._mixing_gradient(self._batches, "fp32"))  # bf16 would hide the move
+            with without_tf32():  # like bf16, its rounding would hide the move
+                sides.append(self._mixing_gradient(self._batches, "fp32"))
         moved(0)
         rate = self._settings.rate(self.step, self.steps)
         return direct - rate * (sides[0] - sides[1]) / (2 * radius)

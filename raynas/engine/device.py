@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import numpy as np
@@ -39,6 +39,11 @@ def choose_precision(
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """Return torch's autocast without its cache of weights, which a CUDA graph cannot hold."""
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
+
+
+def without_tf32() -> AbstractContextManager[None]:
+    """Return a context in which a GPU's fp32 convolutions keep all of their bits."""
+    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def compute_type(x: Tensor) -> torch.dtype:

@@ -11,6 +11,7 @@ from raynas.engine.acceleration import Accelerator, runs_a_part_twice
 from raynas.engine.calibration import Calibration
 from raynas.engine.device import Precision
 from raynas.engine.kernels import faster_kernels
+from raynas.engine.pooling_gradient import repair_pooling_gradient
 from raynas.engine.wiring import Wiring
 from raynas.private.torch import unlimited_recompilation
 from raynas.schema import Section
@@ -61,6 +62,8 @@ class Speedups:
         wiring: Wiring | None = None,
     ) -> None:
         to_channels_last(network.to(device))
+        if device.type == "cuda":
+            repair_pooling_gradient()
         settings, root = settings or EngineSettings(), stages or network
         self._obstacles: list[str] = []
         self._fuse, graphs = settings.fuse is True, settings.graphs
