@@ -142,6 +142,18 @@ def test_a_weak_or_diverging_training_stops_after_a_third(digits, bar, rate, ste
     assert trial.stopped == (steps == 19) == (trial.score.merit == trial.early)
 
 
+def test_calibration_in_parts_sees_every_example_even_if_they_are_sorted_by_class(digits):
+    network = build_supernet(chain, {}, digits.shape, 10, 0).extract((0, 1, 2, 0))
+    images = digits.split(TRAIN)[:256]
+    images, sizes = images[images.labels.argsort()], []
+    whole = Judge(Classification(), images, 64, CPU).calibrate(network)
+    network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    in_parts = Judge(Classification(), images, 64, CPU, parts=4).calibrate(network)
+    assert sizes == [64] * 4
+    for name, statistic in whole.items():
+        np.testing.assert_allclose(in_parts[name], statistic, rtol=0.01, atol=0.002)
+
+
 def test_a_new_budget_trains_nothing_and_leaves_its_origin_alone(
     confirmed, copied, tmp_path, monkeypatch, capsys
 ):

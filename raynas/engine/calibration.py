@@ -66,7 +66,7 @@ class Calibration:
         try:
             yield
             for norm, calls in self._measured.items():
-                if len(calls) > 1:  # a norm used twice has room for only one set
+                if len(calls) > 1:  # a norm that ran several times has room for only one set
                     _set_statistics(
                         norm, *(torch.stack(x).mean(0) for x in zip(*calls, strict=True))
                     )

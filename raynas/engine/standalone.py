@@ -9,8 +9,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -36,22 +38,30 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class Judge:
-    """Scores networks in fp32, each with batch-norm statistics from the `calibration` examples."""
+    """Scores networks in fp32, each with batch-norm statistics from the `calibration` examples.
+
+    Attributes:
+        parts: The batches into which those are dealt to save memory, and then averaged over.
+    """
 
     task: Task
     calibration: Split
     block: int
     device: torch.device
+    parts: int = 1
 
     def calibrate(self, network: nn.Module) -> Arrays:
-        """Give the network its statistics, measured on one batch, and return them."""
+        """Give the network its statistics, and return them."""
         if not has_batch_norm(network):
             return {}
         twin = copy.deepcopy(network).eval()
         speedups = Speedups(twin, self.device, inference=True)
-        block = next(self.calibration.blocks(len(self.calibration), self.device))
+        count = len(self.calibration)
+        dealt = self.calibration[np.argsort(np.arange(count) % self.parts, kind="stable")]
+        blocks = dealt.blocks(math.ceil(count / self.parts), self.device)
         with torch.inference_mode(), speedups.applied(), speedups.calibration.measuring():
-            call(twin, block.inputs())
+            for block in islice(blocks, self.parts):
+                call(twin, block.inputs())
         state = twin.state_dict()
         statistics = to_arrays(
             {n: state[n] for n in state if n.endswith(("running_mean", "running_var"))}

@@ -28,6 +28,7 @@ from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
 
 T_co = TypeVar("T_co", covariant=True)
+_LEAST_PART = 32  # examples, whose own statistics normalise them in calibration
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Bench:
         block = settings.block or default_block(example, device.type, resized)
         self.problem, self.device, self.split = problem, device, fetch_split
         calibration = problem.final_calibration or problem.calibration
-        self.judge = Judge(problem.task.to(device), calibration, block, device)
+        parts = max(len(calibration) // max(len(problem.calibration), _LEAST_PART), 1)
+        self.judge = Judge(problem.task.to(device), calibration, block, device, parts)
         self._settings, self._step = settings, -1
 
     @cached_property
