@@ -75,6 +75,7 @@ def search(data, model, method, args):
     """`spos` is the same run without shrinking. It spends the time on more paths in the search."""
     out, folder, results = run_folder(data, model, method, args), image_folder(data, args), []
     shutil.rmtree(out, ignore_errors=True)
+    original(model, data, args.folder, args.cache)  # no contender pays for its fine-tuning
     epochs, paths = EFFORT[data, model]
     settings = {
         "method": method,
