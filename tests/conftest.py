@@ -1,7 +1,12 @@
 import os
 import shutil
+import socket
+import subprocess
+import sys
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -43,9 +48,29 @@ def digits():
     return load_dataset(DataSettings(source="digits"), seed=0)
 
 
+@contextmanager
+def preloading_server():
+    """Yield the environment in which a Ray gets its workers from `preloading/server.py`."""
+    folder, address = Path(__file__).parent / "preloading", str(Path.home() / "preloading")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        command = [sys.executable, "-P", folder / "server.py", str(listener.fileno())]
+        with subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            env=os.environ | {"OMP_NUM_THREADS": "1"},  # as Ray sets it; threads do not fork
+        ):
+            path = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
+            yield {"PRELOADING_SOCKET": address, "PYTHONPATH": path}
+
+
 @pytest.fixture(scope="session")
 def cluster(private_home):
-    with connect(num_cpus=4, num_gpus=0):
+    with preloading_server() as environment, ExitStack() as stack:
+        with mock.patch.dict(os.environ, environment):
+            stack.enter_context(connect(num_cpus=4, num_gpus=0))
         yield
 
 
