@@ -256,16 +256,21 @@ def reloaded(file):
     return run, session.get_modelmeta().custom_metadata_map
 
 
+@pytest.fixture(scope="module")
+def unconfirmed(cluster, photos, tmp_path_factory):
+    changes = {"training": {"epochs": 2}, "confirm": {"trainings": 0}}
+    return search(photos, tmp_path_factory.mktemp("unconfirmed"), **changes)
+
+
 @pytest.mark.parametrize("format", formats.FORMATS)
-def test_supernet_path_export_reload_and_onnx_give_matching_logits(confirmed, copied, format):
-    scoring = confirmed.settings.scoring.model_copy(update={"precision": "fp32"})
-    calibration, validation = scoring_sets(confirmed.dataset, 100)
-    index = [network.weights for network in confirmed.front].index("inherited")
-    architecture = confirmed.front[index].architecture
-    scorer = Scorer(confirmed.supernet, calibration, validation, scoring, CPU)
-    expected = scorer.outputs(confirmed.supernet.space.path(architecture))
-    file = raynas.export(copied, index, format=format)
-    assert file == f"{copied}/exports/network-{index}.{format}"
+def test_supernet_path_export_reload_and_onnx_give_matching_logits(unconfirmed, format):
+    scoring = unconfirmed.settings.scoring.model_copy(update={"precision": "fp32"})
+    calibration, validation = scoring_sets(unconfirmed.dataset, 100)
+    folder, architecture = unconfirmed.run.folder.location, unconfirmed.front[0].architecture
+    scorer = Scorer(unconfirmed.supernet, calibration, validation, scoring, CPU)
+    expected = scorer.outputs(unconfirmed.supernet.space.path(architecture))
+    file = raynas.export(folder, 0, format=format)
+    assert file == f"{folder}/exports/network-0.{format}"
     (run, about), images = reloaded(file), as_input(torch.tensor(validation.pixels))
     for count in (1, len(images)):
         torch.testing.assert_close(run(images[:count]), expected[:count], atol=1e-3, rtol=1e-3)

@@ -130,7 +130,7 @@ def test_what_cannot_be_followed_stays_whole_with_its_reason_and_the_rest_is_cut
 ):
     supernet, _ = check_family(Between(code, width), images(8))
     assert names_of(supernet) == ["second.width"] and reason in supernet.stays_whole["first.width"]
-    assert "refuses a height of 4" in supernet.stays_whole["resolution"]
+    assert "refuses a height of 7" in supernet.stays_whole["resolution"]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def work(monkeypatch):
         return train(self, paths, together)
 
     def spy_score(self, kind, paths):
-        if len(work.scored) == work.stop_after:
+        if paths and len(work.scored) == work.stop_after:
             raise KeyboardInterrupt
         work.scored += paths
         return score(self, kind, paths)

@@ -88,6 +88,8 @@ def test_eq2_an_exhaustive_search_finds_the_front_by_hand(make):
 
 
 def test_nsga2_dominates_random_search():
-    space = ladder(12, 4)
-    paths = [path for make in (at_random, nsga2) for path in run(make, Feasible(space), 300)]
-    assert (non_dominated(objectives_of(space, paths)) >= 300).mean() > 0.8
+    space, wins = ladder(12, 4), []
+    for seed in range(5):  # numpy breaks ties by the processor, so one seed proves little
+        paths = [x for make in (at_random, nsga2) for x in run(make, Feasible(space), 300, seed)]
+        wins += list(non_dominated(objectives_of(space, paths)) >= 300)
+    assert np.mean(wins) > 0.8
