@@ -185,6 +185,7 @@ def original(model, data, folder, cache):
     """Return the timm `model` fine-tuned on `data`. It takes ImageNet-normalised input."""
     file = Path(cache) / f"{data}-{model}.safetensors"
     if not file.exists():
+        torch.manual_seed(0)
         network = timm.create_model(model, pretrained=True, num_classes=CLASSES[data])
         torch.nn.init.zeros_(network.get_classifier().weight)
         train = load_splits(data, folder, cache)["train"]

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -48,9 +48,9 @@ def digits():
     return load_dataset(DataSettings(source="digits"), seed=0)
 
 
-@contextmanager
-def preloading_server():
-    """Yield the environment in which a Ray gets its workers from `preloading/server.py`."""
+@pytest.fixture(scope="session")
+def preloading(private_home):
+    """The environment in which a Ray gets its workers from `preloading/server.py`."""
     folder, address = Path(__file__).parent / "preloading", str(Path.home() / "preloading")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
@@ -61,15 +61,16 @@ def preloading_server():
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             env=os.environ | {"OMP_NUM_THREADS": "1"},  # as Ray sets it; threads do not fork
-        ):
+        ) as server:
             path = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
             yield {"PRELOADING_SOCKET": address, "PYTHONPATH": path}
+            server.terminate()  # forked loaders may hold its input open
 
 
 @pytest.fixture(scope="session")
-def cluster(private_home):
-    with preloading_server() as environment, ExitStack() as stack:
-        with mock.patch.dict(os.environ, environment):
+def cluster(preloading):
+    with ExitStack() as stack:
+        with mock.patch.dict(os.environ, preloading):
             stack.enter_context(connect(num_cpus=4, num_gpus=0))
         yield
 

@@ -52,6 +52,6 @@ def test_a_recipe_parses_and_its_space_has_paths_within_its_limit(recipe):
 
 
 @pytest.mark.parametrize("example", SCRIPTS, ids=lambda path: path.stem)
-def test_an_example_runs_and_finds_a_good_model(example, tmp_path):
-    output = Command(example, tmp_path, program=()).finish()
+def test_an_example_runs_and_finds_a_good_model(example, preloading, tmp_path):
+    output = Command(example, tmp_path, program=(), env=preloading).finish()
     assert float(re.search(r"^([\d.]+)% with ", output, re.MULTILINE)[1]) > 75

@@ -46,7 +46,10 @@ STAND_INS = {
     "scale.depth=20": "scale.depth=4",
     "--space darts": "--space darts --set scale.width=4 --set scale.depth=3",
     "timm:resnet50.a1_in1k": "timm:test_resnet.r160_in1k --set data.size=16",
-    "--probes 100": "--probes 3 --set data.size=8",
+    "--space nasbench201": "--space nasbench201 --set scale.depth=1",
+    "--probes 100 --epochs 12": "--probes 3 --epochs 2",
+    "--shape 3x32x32": "--shape 3x16x16",
+    "--protocol mixed": "--protocol mixed --set size=32",
 }
 TINY = {
     "training": {"epochs": 2},
@@ -61,7 +64,7 @@ TINY = {
 def workplace(cluster, tmp_path, monkeypatch):
     """The files that the pages speak of."""
     monkeypatch.chdir(tmp_path)
-    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 32, 32, 3))):
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 16, 16, 3))):
         (folder := tmp_path / f"photos/{index % 10}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.png")
     shutil.copytree("photos", "scans")

@@ -135,13 +135,13 @@ def test_a_study_too_short_to_abort_still_reports_the_missing_metric(fit):
     assert "no trial has reported the metric 'acc'" in str(results.errors[0])
 
 
-def test_a_restore_with_trials_running_completes_the_budget(tmp_path):
-    first = Command(tmp_path, program=("-c", STUDY))
+def test_a_restore_with_trials_running_completes_the_budget(preloading, tmp_path):
+    first = Command(tmp_path, program=("-c", STUDY), env=preloading)
     wait_until(lambda: len(list(tmp_path.glob("started *"))) >= 5)
     first.send_signal(signal.SIGINT)
     assert str(list(range(12))) not in first.finish(tracebacks=True)
     (tmp_path / "go").touch()
-    assert str(list(range(12))) in Command(tmp_path, program=("-c", STUDY)).finish()
+    assert str(list(range(12))) in Command(tmp_path, program=("-c", STUDY), env=preloading).finish()
 
 
 def test_scoring_on_a_run_s_supernet_with_reused_actors_and_a_warm_start(fit, finished):

@@ -1,7 +1,7 @@
-"""Forks the workers of the tests' shared Ray from a process that has imported torch already.
+"""Forks the tests' Ray workers from a process that has imported torch already.
 
 Most tests start two actors, which would take longer to import torch than to do their work. Tests
-that start a Ray of their own have ordinary workers. The argument is a listening socket.
+of signals and of lost nodes have ordinary workers. The argument is a listening socket.
 """
 
 import gc
