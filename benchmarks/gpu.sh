@@ -17,7 +17,7 @@ part() {
 }
 on_gpu=(--data "$data" --device cuda)
 scoring=(benchmarks/scoring.py "${on_gpu[@]}" --steps bf16 "shared prefixes" --sample 8)
-part 80 -m pytest -q -m gpu
+part 80 -m pytest -q -m gpu --numprocesses 4
 for space in nasbench201 shufflenetv2; do
   part 45 benchmarks/training.py "${on_gpu[@]}" --spaces $space --steps bf16 graphs
 done
