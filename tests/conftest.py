@@ -60,7 +60,8 @@ def preloading(private_home):
             command,
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},  # as Ray sets it; threads do not fork
+            # Threads do not survive a fork, and would spin while other tests have the cores.
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"},
         ) as server:
             path = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
             yield {"PRELOADING_SOCKET": address, "PYTHONPATH": path}
