@@ -1,7 +1,8 @@
 """Forks the tests' Ray workers from a process that has imported torch already.
 
 Most tests start two actors, which would take longer to import torch than to do their work. Tests
-of signals and of lost nodes have ordinary workers. The argument is a listening socket.
+that look for processes, or lose nodes, have ordinary workers.
+The argument is a listening socket.
 """
 
 import gc
