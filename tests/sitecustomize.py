@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 
-gc.set_threshold(100_000)  # with the default, a third of importing torch goes to the collector
+gc.set_threshold(100_000)  # as the command line does, for fewer collections during imports
 
 address = os.environ.get("PRELOADING_SOCKET")
 if address and any(argument.endswith("default_worker.py") for argument in sys.orig_argv[1:2]):
