@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import socket
@@ -17,12 +16,6 @@ import raynas
 from raynas.cluster.start import connect
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
-
-
-def pytest_collection_finish():
-    """The collector would walk the libraries' objects again and again."""
-    gc.freeze()
-    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):
@@ -57,12 +50,12 @@ def digits():
 
 @pytest.fixture(scope="session")
 def preloading(private_home):
-    """The environment in which a Ray gets its workers from `preloading.py`."""
-    script, address = Path(__file__).with_name("preloading.py"), str(Path.home() / "preloading")
+    """The environment in which a Ray gets its workers from `preloading/server.py`."""
+    folder, address = Path(__file__).parent / "preloading", str(Path.home() / "preloading")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen()
-        command = [sys.executable, "-P", script, str(listener.fileno())]
+        command = [sys.executable, "-P", folder / "server.py", str(listener.fileno())]
         with subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -70,7 +63,8 @@ def preloading(private_home):
             # Threads do not survive a fork, and would spin while other tests have the cores.
             env=os.environ | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"},
         ) as server:
-            yield {"PRELOADING_SOCKET": address}
+            path = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
+            yield {"PRELOADING_SOCKET": address, "PYTHONPATH": path}
             server.terminate()  # forked loaders may hold its input open
 
 
