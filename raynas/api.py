@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from raynas.cluster.start import Connection
 from raynas.errors import RaynasError
 from raynas.inputs.loading import Inputs, Passed, new_inputs, separate_data
 from raynas.inputs.spaces import SpaceLike, space_name
 from raynas.inputs.stored import stored_inputs, stored_latency
 from raynas.pipeline import derived
 from raynas.pipeline.display import Display
-from raynas.request.settings import Settings, merged, parse_settings
+from raynas.request.settings import AUTO, Settings, merged, parse_settings
 from raynas.results.result import Result
 from raynas.space.space import Architecture
 from raynas.store.folder import Folder
@@ -37,11 +38,11 @@ def search(
 ) -> Result:
     """Train a supernet on `data`, search it, confirm the finalists, and return the front.
 
-        result = raynas.search("nasbench201", "photos/", limits={"macs": 50e6}, out="runs/a")
+        result = raynas.search("auto", "photos/", limits={"macs": 20e6}, time="6m", out="runs/a")
 
     Args:
-        space: A built-in space's name, "timm:NAME", a function `(channels, classes) -> nn.Module`,
-            or a module, such as one from `raynas.elastic`.
+        space: "auto", a built-in space's name, "timm:NAME", a function
+            `(channels, classes) -> nn.Module`, or a module, such as one from `raynas.elastic`.
         data: Class folders, Parquet, a name such as "digits", `(images, labels)`, a torch
             `Dataset`, or the `data` settings with any of these as their `source`. Or your own
             loaders or data sets of any kind, as `{"train": ..., "validation": ..., "test": ...}`.
@@ -73,7 +74,9 @@ def estimate(
     settings: Settings, passed: Passed, address: str | None, display: Display
 ) -> dict[str, float]:
     """Return what `dry_run` does, for settings that are already parsed."""
-    return _job(new_inputs(_checked(settings), passed), display).dry_run(address)
+    settings = _checked(settings)
+    with Connection(address) as connection:
+        return _job(_new_inputs(settings, passed, connection, display), display).dry_run(connection)
 
 
 def parse_request(
@@ -127,6 +130,8 @@ def search_or_resume(
     stored = parse_settings(Run.open(out).manifest.settings)
     request = parsed.model_dump(exclude_unset=True)
     cluster = request.pop("cluster", {})
+    if parsed.space == AUTO and Run.open(out).manifest.shortlist:
+        request["space"] = stored.space
     if stored.changed(request).model_dump() != stored.model_dump():
         raise RaynasError(f"{out} holds a run with other settings; remove it, or change --out")
     return _continue(Folder(out), {"cluster": cluster}, passed, address, progress)
@@ -139,12 +144,18 @@ def start(
     *,
     address: str | None = None,
     progress: bool = True,
+    began: float | None = None,
 ) -> Result:
-    """Return what `search` does, for settings that are already parsed."""
+    """Return what `search` does, for settings that are already parsed.
+
+    Its time counts from the `time.monotonic()` at which it `began`, or else from now.
+    """
     Run.check_vacant(out)
-    settings, display = _checked(settings), Display(progress)
+    settings, display = _checked(settings), Display(progress, began=began)
     request = settings.model_dump(mode="json", exclude_unset=True)
-    return _create(Folder(out), new_inputs(settings, passed), request, address, display)
+    with Connection(address) as connection:
+        inputs = _new_inputs(settings, passed, connection, display)
+        return _create(Folder(out), inputs, request, connection, display)
 
 
 def search_from(
@@ -178,7 +189,7 @@ def search_from(
     )
     inputs = derived.new_budget(result, {**settings, "data": data}, passed)
     request = derived.inherited_request(result.run, inputs.settings)
-    return _create(Folder(out), inputs, request, address, display, trained=result.run)
+    return _create(Folder(out), inputs, request, Connection(address), display, trained=result.run)
 
 
 def retrain(
@@ -220,7 +231,7 @@ def retrain(
         Run.check_vacant(folder)
         inputs = derived.retraining_inputs(result, parsed)
         request = derived.inherited_request(result.run, parsed)
-        retrained = _create(folder, inputs, request, address, display)
+        retrained = _create(folder, inputs, request, Connection(address), display)
     else:
         changes = {"cluster": parsed.cluster.model_dump(exclude_unset=True)}
         changes["data"] = {"source": parsed.data.source}
@@ -287,6 +298,16 @@ def write_report(run: Location | Result) -> str:
     return write_page(load(run))
 
 
+def _new_inputs(
+    settings: Settings, passed: Passed, connection: Connection, display: Display
+) -> Inputs:
+    if settings.space != AUTO:
+        return new_inputs(settings, passed)
+    from raynas.pipeline.auto import chosen_inputs
+
+    return chosen_inputs(settings, passed, connection, display)
+
+
 def _job(inputs: Inputs, display: Display, trained: Run | None = None) -> "Job":
     from raynas.pipeline.job import Job  # with pymoo, which reading a run does not need
 
@@ -297,11 +318,12 @@ def _create(
     folder: Folder,
     inputs: Inputs,
     request: dict[str, Any],
-    address: str | None,
+    connection: Connection,
     display: Display,
     trained: Run | None = None,
 ) -> Result:
-    run = _job(inputs, display, trained).start(folder, request, address)
+    with connection:
+        run = _job(inputs, display, trained).start(folder, request, connection)
     result = Result(run, inputs.passed)
     write_report(result)
     return result
@@ -315,6 +337,7 @@ def _continue(
         settings = parse_settings(run.manifest.settings, changes)
         display = Display(progress)
         inputs = stored_inputs(run, settings, passed, stored_latency(run))
-        run = _job(inputs, display).resume(folder, address)
+        with Connection(address) as connection:
+            run = _job(inputs, display).resume(folder, connection)
         write_report(Result(run, passed))
     return Result(run, passed)

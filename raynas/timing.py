@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from raynas.api import load
-from raynas.engine.latency import LatencyTable, time_networks
+from raynas.engine.latency import LatencyTable
+from raynas.engine.runtimes import one_pass, onnx_pass, time_passes
 from raynas.errors import RaynasError
 from raynas.inputs.spaces import build_supernet, space_name
 from raynas.request.settings import parse_settings
+from raynas.results.result import Result
 from raynas.store.folder import Folder
+from raynas.supernet.inputs import arguments_for
 
 
 def write_table(out: Path, shape: str, classes: int, changes: Mapping[str, Any]) -> None:
@@ -28,11 +31,21 @@ def write_table(out: Path, shape: str, classes: int, changes: Mapping[str, Any])
     Folder(out.parent).create(out.name, table.as_bytes())
 
 
+def time_file(result: Result, file: str) -> float:
+    """Return the milliseconds of an ONNX export of the run, in onnxruntime on this machine."""
+    settings, (folder, _, name) = result.settings.latency, file.rpartition("/")
+    inputs = settings.inputs(result.supernet.example)
+    arguments = arguments_for(result.best.module(), inputs)
+    [measured] = time_passes([onnx_pass(Folder(folder).read(name), arguments, settings)], settings)
+    return float(measured)
+
+
 def time_run(
     run: str, space: str | None, changes: Mapping[str, Any]
 ) -> list[tuple[float | None, float]]:
     """Return the latency of each network of the front, by the run's table and as measured here."""
     result = load(run, space)
-    modules = [network.module() for network in result.front]
-    measured = time_networks(result.supernet, modules, result.settings.changed(changes).latency)
+    settings, example = result.settings.changed(changes).latency, result.supernet.example
+    passes = [one_pass(network.module(), example, settings) for network in result.front]
+    measured = time_passes(passes, settings)
     return list(zip((network.latency for network in result.front), measured, strict=True))

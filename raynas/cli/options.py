@@ -11,17 +11,14 @@ LAYOUTS = (
     "tongji, polyu2, polyu-ms, polyu-3d, halves, or a pattern such as "
     "{identity}_{session}_{sample}.bmp. A CSV manifest needs none."
 )
+SPACES = (
+    "nasbench-macro, nasbench201, darts, shufflenetv2, shufflenetv2+, mobilenetv2, mobilenetv2+, "
+    "unet, convnet, a pretrained model as timm:NAME, or file.py:function."
+)
 
 RunFolder = Annotated[str, Argument(help="The run's folder.")]
 Address = Annotated[
     str | None, Option(help="A Ray cluster, or 'auto'. Default: a private Ray on this machine.")
-]
-SpaceName = Annotated[
-    str | None,
-    Option(
-        help="nasbench-macro (the default), nasbench201, darts, shufflenetv2, shufflenetv2+, "
-        "mobilenetv2, mobilenetv2+, unet, a pretrained model as timm:NAME, or file.py:function."
-    ),
 ]
 MovedData = Annotated[str | None, Option(help="The run's images, if they have moved.")]
 SameSpace = Annotated[

@@ -35,14 +35,15 @@ def show_result(result: "Result") -> None:
     console, folder = plain_console(), result.run.folder
     if result.decoded:
         show_likeliest(result.decoded)
-    console.print("\nOn the validation split:")
+    before = ", before the final fit on it" * result.settings.elastic.refit
+    console.print(f"\nOn the validation split{before}:")
     console.print(_front_table(result))
     for line in verdicts(result):
         print(line)
     if result.best.genotype:
         print(f"Its cells: {result.best.genotype}")
     print(f"The report: {folder.location_of('report.html')}")
-    if not result.settings.architecture:
+    if not (result.settings.architecture or result.settings.has_baseline):
         print(
             f"Train the best network to the end with: raynas retrain {shlex.quote(folder.location)}"
         )
@@ -70,15 +71,15 @@ def _front_table(result: "Result") -> Any:
             *(f"{getattr(network, name):.3g}ms" for name in timed),
             *(f"{value:.4g}" for value in network.objectives.values()),
             network.weights,
-            _options(network.architecture, result.settings.is_pretrained),
+            _options(network.architecture, result.settings.is_elastic),
         )
     return table
 
 
-def _options(architecture: dict[str, str], is_pretrained: bool) -> str:
+def _options(architecture: dict[str, str], is_elastic: bool) -> str:
     """A pretrained model's dozens of widths are left to the report."""
     options = list(architecture.values())
-    if not is_pretrained:
+    if not is_elastic:
         return " ".join(options)
     facts = [f"{architecture['resolution']} pixels high"] if "resolution" in architecture else []
     return ", ".join([*facts, f"{options.count('skip')} blocks skipped"])

@@ -69,7 +69,13 @@ def export(
     )
     for line in (*result.retrainings[1], f"Exported {result.name_of(chosen)}, with {scored}, to:"):
         print(line, file=sys.stderr, flush=True)
-    print(file)
+    print(file, flush=True)
+    if result.settings.latency.runtime == "onnxruntime" and file.lower().endswith(".onnx"):
+        from raynas.timing import time_file
+
+        limit = result.settings.limits.latency
+        measured = f"The file takes {time_file(result, file):.3g} ms in onnxruntime on this machine"
+        print(measured + (f"; the limit is {limit:.3g} ms." if limit else "."), file=sys.stderr)
 
 
 def report(run: RunFolder) -> None:

@@ -2,17 +2,18 @@
 
 import shlex
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from raynas.cli.options import (
     LAYOUTS,
+    SPACES,
     Address,
     MovedData,
     RunFolder,
     SameSpace,
-    SpaceName,
     new_folder,
     pairs,
 )
@@ -36,7 +37,10 @@ def search(
         ),
     ] = None,
     layout: Annotated[str | None, Option(help=f"For a biometric database: {LAYOUTS}")] = None,
-    space: SpaceName = None,
+    space: Annotated[str | None, Option(help=f"auto (the default), {SPACES}")] = None,
+    pretrained: Annotated[
+        bool | None, Option(help="Whether auto and timm:NAME download weights. Default: they do.")
+    ] = None,
     origin: Annotated[
         str | None, Option("--from", help="A finished run, whose supernet is searched again.")
     ] = None,
@@ -60,7 +64,7 @@ def search(
     prior: Annotated[str | None, Option(help="A file from `raynas priors`.")] = None,
     epochs: Annotated[
         int | None,
-        Option(help="Of the supernet (default: 60) or, if pretrained, the first finalist (3)."),
+        Option(help="Of the first finalist, or in a fixed space the supernet (default: 60)."),
     ] = None,
     time: Annotated[
         str | None, Option(help="For the whole search, such as 20m, in place of --epochs.")
@@ -79,7 +83,8 @@ def search(
         list[str] | None, Option("--set", help="Any setting, such as scale.width=16. Repeatable.")
     ] = None,
 ) -> None:
-    """Train a supernet, search it, confirm the finalists, and print the front."""
+    """Find and train the best networks within the limits, and print the front."""
+    began = monotonic()  # the imports are part of --time
     with resumable(out := out or new_folder()):
         from raynas import api
         from raynas.inputs.loading import Passed
@@ -92,6 +97,7 @@ def search(
             "task": task,
             "data.layout": layout,
             "space": space,
+            "pretrained": pretrained,
             "limits": pairs("--limit", limit) or None,
             "objectives": ",".join(objective) if objective else None,
             "method": method,
@@ -113,7 +119,7 @@ def search(
         if origin:
             result = api.search_from(origin, **as_arguments(*layers), out=out, address=address)
         else:
-            result = api.start(parse_settings(*layers), out, Passed(), address=address)
+            result = api.start(parse_settings(*layers), out, Passed(), address=address, began=began)
     show_result(result)
 
 
@@ -201,7 +207,7 @@ def latency(
         str, Option(help="Of the search's images, as channels x height x width.")
     ] = "3x224x224",
     classes: Annotated[int, Option(help="In the search's data.", min=2)] = 1000,
-    space: SpaceName = None,
+    space: Annotated[str | None, Option(help=f"{SPACES} Default: nasbench-macro.")] = None,
     check: Annotated[
         str | None, Option(help="A finished run: time its front here, and write no table.")
     ] = None,
@@ -219,7 +225,9 @@ def latency(
             expected = f", and {predicted:.3g} ms by the run's table" if predicted else ""
             print(f"Network {index}: {measured:.3g} ms here{expected}")
     elif out and not check:
-        write_table(out, shape, classes, changes | ({"space": space} if space else {}))
-        print(f"Search with it by: --set latency.table={shlex.quote(str(out))}")
+        space = space or changes.get("space", "nasbench-macro")
+        write_table(out, shape, classes, changes | {"space": space})
+        table = shlex.quote(str(out))
+        print(f"Search with it by: --space {shlex.quote(space)} --set latency.table={table}")
     else:
         raise RaynasError("give either --out TABLE.json or --check RUN")

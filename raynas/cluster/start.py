@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -51,6 +51,21 @@ def connect(address: str | None = None, **options: Any) -> Iterator[bool]:
         yield address in (None, "local")
     finally:
         ray.shutdown()
+
+
+class Connection(ExitStack):
+    """Connects when Ray is first needed, so that bad input is refused sooner, until its exit."""
+
+    def __init__(self, address: str | None) -> None:
+        super().__init__()
+        self._address = address
+        self._is_private: bool | None = None
+
+    def open(self) -> bool:
+        """Return whether Ray is private, and so cannot grow."""
+        if self._is_private is None:
+            self._is_private = self.enter_context(connect(self._address))
+        return self._is_private
 
 
 @contextmanager

@@ -123,8 +123,12 @@ class Workers:
         self._publish(step, state)
         return step, state
 
+    def share(self, step: int, weights: Arrays) -> Weights:
+        """Return weights in the form in which work can carry them to any actor."""
+        return Weights(step, partial(_get, ray.put(weights)))
+
     def _publish(self, step: int, state: Arrays) -> None:
-        self.weights = Weights(step, partial(_get, ray.put(weights_of(state))))
+        self.weights = self.share(step, weights_of(state))
 
     def _ask_for_nodes(self, trainers: int) -> None:
         """Those of a range that found no room have no pending actor to ask for them."""

@@ -2,6 +2,8 @@
 out, so an image is changed alike on any number of ranks.
 """
 
+from typing import Literal
+
 import numpy as np
 import torch
 from pydantic import Field
@@ -15,8 +17,8 @@ _LUMA = (0.299, 0.587, 0.114)
 class Augmentation(Section):
     shift: float = Field(default=0.125, ge=0, le=0.5)
     """The largest random shift of an image, as a share of its side."""
-    flip: bool = False
-    """Mirror half of the images. Leave it off if a mirror image is of another class."""
+    flip: bool | Literal["auto"] = False
+    """Mirror half of the images. Inside a model, `auto` does so if a trial finds it harmless."""
     crop: float = Field(default=1, gt=0, le=1)
     """The least share of an image's area that a random crop keeps. Below 1, images are streamed."""
     jitter: float = Field(default=0, ge=0, le=1)
@@ -47,7 +49,7 @@ def shifted(
     _, height, width, channels = pixels.shape
     reach = np.rint(augmentation.shift * np.array([height, width])).astype(int)
     shifts = rng.integers(-reach, reach + 1, (batch, 2))[share]
-    flips = (rng.random(batch) < augmentation.flip / 2)[share]
+    flips = (rng.random(batch) < (augmentation.flip is True) / 2)[share]
     if not reach.any():
         chosen = pixels.index_select(0, rows.to(pixels.device, non_blocking=True))
         mirror = torch.tensor(np.flatnonzero(flips)).to(pixels.device, non_blocking=True)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,21 @@ DEFAULT_LONGEST_SIDE = 64
 _REGION_SIDE = 128  # of a biometric database's images, at most
 _WHOLE_HAND = (284, 384)  # PolyU II's photographs
 _NOUNS = {"classes": "classes", "numbers": "outputs", "tags": "tags", "masks": "classes of pixels"}
+
+
+class Outline(NamedTuple):
+    """A source's counts, and what a few of its images show.
+
+    Attributes:
+        sizes: Each one's height and width.
+        tones: The share of their values at each level, from 0 to 255.
+    """
+
+    images: int
+    outputs: int
+    channels: int
+    sizes: np.ndarray
+    tones: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -281,11 +296,26 @@ def _lazily(listing: Listing, settings: DataSettings) -> Streamed:
     return Streamed(listing.reader, rows, size, settings.centre, levels=settings.range)
 
 
-def _default_size(listing: Listing, longest: int = DEFAULT_LONGEST_SIDE) -> Size:
+@_plain_errors()
+def outline(settings: DataSettings, passed: Any = None) -> Outline:
+    """Return what can be told of a source without decoding more than a few of its images."""
+    listing = _listed(settings, passed)
+    shapes, tones = [], np.zeros(256)
+    for image in _some_images(listing):
+        shapes.append(image.shape)
+        tones += np.bincount(image.ravel(), minlength=len(tones)) / image.size
+    sizes, channels = np.array(shapes)[:, :2], max(shape[2] for shape in shapes)
+    return Outline(len(listing.labels), len(listing.classes), channels, sizes, tones / tones.sum())
+
+
+def _some_images(listing: Listing) -> Iterator[np.ndarray]:
     reader = listing.reader
     rows = np.unique(np.linspace(0, len(listing.labels) - 1, 33).astype(int))
-    items = zip(reader.take(rows), map(reader.name, rows), strict=True)
-    size = np.median([decode(*entry).shape[:2] for entry in items], axis=0)
+    return map(decode, reader.take(rows), map(reader.name, rows))
+
+
+def _default_size(listing: Listing, longest: int = DEFAULT_LONGEST_SIDE) -> Size:
+    size = np.median([image.shape[:2] for image in _some_images(listing)], axis=0)
     if not listing.sized:
         size *= min(1, longest / size.max())
     return max(round(size[0]), 1), max(round(size[1]), 1)

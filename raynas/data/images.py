@@ -34,6 +34,15 @@ class Images:
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
+    def joined(self, other: Self) -> Self:
+        """Return these images, and then the others of the same data set."""
+        own, pixels = self.pixels, other.pixels
+        if isinstance(own, Streamed) and isinstance(pixels, Streamed):
+            pixels = replace(own, rows=np.concatenate([own.rows, pixels.rows]))
+        else:
+            pixels = np.concatenate([own, pixels])
+        return replace(self, pixels=pixels, labels=np.concatenate([self.labels, other.labels]))
+
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         """Return at most `count` of the images, in memory, with the classes in proportion."""
         shuffled = rng.permutation(len(self))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import gcd
 from typing import Any, TypeGuard
@@ -17,7 +17,8 @@ from raynas.engine.frozen import ACTIVATIONS, Frozen, can_fold, scale_and_activa
 from raynas.engine.wiring import Fold
 from raynas.private.torch import CONVOLVE, BatchNorm, has_forward_hooks
 from raynas.supernet.freezing import is_frozen
-from raynas.supernet.overrides import Overrides
+from raynas.supernet.inputs import call
+from raynas.supernet.overrides import Overrides, evaluating
 from raynas.supernet.slicing import kind_of, write
 
 _ROW = 256  # values that a CPU reduces side by side
@@ -79,12 +80,8 @@ class Calibration:
         return forward(x)
 
     def _rest_of(self, norm: nn.Module, activation: nn.Module | None, x: Tensor) -> Tensor:
-        """Run what a folded norm does besides normalising. A subclass may hold an activation."""
         self._applied = activation
-        if kind_of(norm) is nn.BatchNorm2d:
-            return x
-        with _WithoutBatchNorm():
-            return type(norm).forward(norm, x)
+        return _without_normalising(norm, x)
 
     def _activate(self, activation: nn.Module, x: Tensor) -> Tensor:
         is_applied, self._applied = self._applied is activation, None
@@ -128,6 +125,53 @@ class Calibration:
         if key not in made:
             made[key] = Frozen(conv, *_fold(conv, norm, compute_type(x)), activation, x)
         return made[key](x)
+
+
+def folded_for_training(folds: Sequence[Fold]) -> Overrides:
+    """Return overrides that fold frozen batch norms anew in each pass, so that both still learn.
+
+    That scales a few weights, in place of every output.
+    """
+
+    def conv_norm(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
+        return getattr(conv, CONVOLVE)(x, *_fold(conv, norm, conv.weight.dtype))
+
+    overrides: Overrides = {}
+    for conv, norm, _ in folds:
+        if is_frozen(norm):
+            overrides[conv, "forward"] = partial(conv_norm, conv, norm)
+            overrides[norm, "forward"] = partial(_without_normalising, norm)
+    return overrides
+
+
+@torch.no_grad()
+def absorb_statistics(network: nn.Module, inputs: Any) -> None:
+    """Give the batch norms the statistics of these inputs, and keep what the network computes.
+
+    A pretrained model's features differ in mean and scale on new data, and later layers rely on
+    that. Calibration would wipe it out, unless the norms' scales and shifts have taken it over.
+    """
+
+    def absorb(norm: Any, arguments: tuple[Tensor, ...]) -> None:
+        (scale, bias), (mean, variance) = _as_line(norm), moments(arguments[0])
+        norm.weight.copy_(scale * (variance + norm.eps).sqrt())
+        norm.bias.copy_(bias + scale * mean)
+        _set_statistics(norm, mean, variance)
+
+    with ExitStack() as stack, evaluating(network):
+        for norm in network.modules():
+            if isinstance(norm, BatchNorm) and norm.affine and not is_frozen(norm):
+                stack.enter_context(norm.register_forward_pre_hook(absorb))
+        if has_batch_norm(network):
+            call(network, inputs)
+
+
+def _without_normalising(norm: nn.Module, x: Tensor) -> Tensor:
+    """Run what a folded norm does besides normalising. A subclass may hold an activation."""
+    if kind_of(norm) is nn.BatchNorm2d:
+        return x
+    with _WithoutBatchNorm():
+        return type(norm).forward(norm, x)
 
 
 class _WithoutBatchNorm(TorchFunctionMode):

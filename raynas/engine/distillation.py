@@ -39,10 +39,13 @@ class Teacher:
         """Return what gives its outputs for a batch of the training split, like the `first`.
 
         Running it at every step would cost more than a small student does. So where augmentation
-        changes no target, as with classes, it sees each example only once.
+        changes no target, as with classes, it sees each example only once. A later call may give
+        a split with further examples at its end.
         """
         if self._table is None and self._can_tabulate(train, first):
             self._table = self._outputs(train)
+        if self._table is not None and (known := len(self._table)) < len(train):
+            self._table = torch.cat([self._table, self._outputs(train[known:])])
         table = self._table
         return lambda x: self(x.inputs) if table is None or x.rows is None else table[x.rows]
 

@@ -3,50 +3,39 @@
 import json
 import math
 import platform
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy
 import torch
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
-from torch import nn
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError
 
+from raynas.engine.runtimes import (
+    LatencySettings,
+    Pass,
+    clock,
+    one_pass,
+    rounds,
+    time_passes,
+    typical,
+)
 from raynas.errors import RaynasError
-from raynas.schema import Section, explain
+from raynas.schema import explain
 from raynas.seeds import stream
 from raynas.space.diagram import ALWAYS
 from raynas.space.limits import Feasible
-from raynas.space.space import LATENCY, Architecture, Space, as_paths
-from raynas.supernet.inputs import call
+from raynas.space.space import LATENCY, Architecture, Space, SpacePath, as_paths
 from raynas.supernet.probe import FIXED, meter, scope_names, torch_threads
 from raynas.supernet.supernet import Supernet
-from raynas.trees import to_device
 
-_REFERENCES, _FITTED = 8, 32  # whole networks
-_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 7, 100  # of one set of timings
-_QUANTILE = 0.25  # other programs only ever add time
-
-
-class LatencySettings(Section):
-    table: str | None = None
-    """A file from `raynas latency`, run on the target machine. Default: measure on this one."""
-    device: Literal["cpu", "cuda"] = "cpu"
-    """Where latency is measured: `cpu` or `cuda`."""
-    threads: PositiveInt = 1
-    """The CPU threads that it is measured with."""
-    batch: PositiveInt = 1
-    """The images in the timed pass."""
+_REFERENCES, _FITTED = 8, {"torch": 32, "onnxruntime": 16}  # whole networks
+# A network is dear to prepare for onnxruntime, so those that are timed again and again are kept.
+_PASSES: WeakKeyDictionary[Supernet, dict[tuple[SpacePath, LatencySettings], Pass]]
+_PASSES = WeakKeyDictionary()
 
 
 class LatencyTable(BaseModel):
@@ -64,11 +53,12 @@ class LatencyTable(BaseModel):
         """Return a table. Options are timed in place, and whole networks then set the scale."""
         if supernet.work:
             return cls._fit(supernet, settings)
-        with _bench(supernet, settings) as inputs:
+        inputs = settings.inputs(supernet.example)
+        with torch_threads(settings.threads):
             network = supernet.network.to(settings.device)
             try:
-                rounds = [
-                    meter(network, inputs, lambda: _clock(settings.device))[0] for _ in _rounds()
+                timed = [
+                    meter(network, inputs, partial(clock, settings.device))[0] for _ in rounds()
                 ]
             finally:
                 supernet.cpu()
@@ -77,8 +67,8 @@ class LatencyTable(BaseModel):
             settings=settings,
             space_fingerprint=supernet.fingerprint(),
             milliseconds={
-                name: _typical([spent[scope] for spent in rounds])
-                for scope, name in scope_names(network, rounds[0]).items()
+                name: typical([spent[scope] for spent in timed])
+                for scope, name in scope_names(network, timed[0]).items()
             },
         )
         space = table.priced(supernet)
@@ -86,10 +76,12 @@ class LatencyTable(BaseModel):
         ranks = np.linspace(0, len(drawn) - 1, _REFERENCES).astype(int)
         paths = as_paths(drawn[np.argsort(space.columns(drawn)[LATENCY])[ranks]])
         sums = space.columns(paths)[LATENCY]
-        times = time_networks(supernet, [supernet.extract(path) for path in paths], settings)
-        # Where the sums hardly differ, noise would decide the slope, so it leans towards 1.
+        times = _time_paths(supernet, paths, settings, _REFERENCES)
+        # Where the sums hardly differ, noise would decide the slope, so it leans towards 1, or in
+        # another runtime towards the ratio of the two.
+        usual = 1 if settings.runtime == "torch" else times.mean() / sums.mean()
         spread, lean = sums - sums.mean(), (0.05 * sums.mean()) ** 2
-        slope = max((spread @ times + lean) / (spread @ spread + lean), 0.1)
+        slope = max((spread @ times + usual * lean) / (spread @ spread + lean), 0.1 * usual)
         table.milliseconds = {name: ms * slope for name, ms in table.milliseconds.items()}
         rest = table.milliseconds[FIXED] + np.median(times - slope * sums)
         table.milliseconds[FIXED] = max(float(rest), 0)
@@ -100,25 +92,24 @@ class LatencyTable(BaseModel):
     def _fit(cls, supernet: Supernet, settings: LatencySettings) -> Self:
         """Widths have too many options to time, so whole networks price each kind of work."""
         space, rng = supernet.space, stream(0, "latency")
-        feasible = Feasible(space)
-        bounds = np.full((_FITTED, len(space.cost_names)), np.inf)
+        feasible, count = Feasible(space), _FITTED[settings.runtime]
+        bounds = np.full((count, len(space.cost_names)), np.inf)
         least, most = feasible.smallest[0], feasible.largest[0]
-        bounds[:, 0] = np.geomspace(max(least, most / 32), most, _FITTED)
-        rows = space.fitted(feasible.sample(_FITTED, rng), bounds, rng, grow=True)
+        bounds[:, 0] = np.geomspace(max(least, most / 32), most, count)
+        rows = space.fitted(feasible.sample(count, rng), bounds, rng, grow=True)
         paths = as_paths(rows)
-        times = np.empty(_FITTED)
-        for group in range(_FITTED // _REFERENCES):  # a few networks in memory, of all sizes
-            some = slice(group, None, _FITTED // _REFERENCES)
-            times[some] = time_networks(
-                supernet, list(map(supernet.extract, paths[some])), settings
-            )
-        amounts = {FIXED: np.ones(_FITTED)} | {
+        times = np.empty(count)
+        for group in range(count // _REFERENCES):  # a few networks in memory, of all sizes
+            some = slice(group, None, count // _REFERENCES)
+            is_last = group == count // _REFERENCES - 1
+            times[some] = _time_paths(supernet, paths[some], settings, _REFERENCES * is_last)
+        amounts = {FIXED: np.ones(count)} | {
             kind: Space(space.choices, cost_names=(kind,), products=terms).costs(rows)[:, 0]
             for kind, terms in supernet.work.items()
         }
         shares = np.column_stack(list(amounts.values())) / times[:, None]  # errors are relative
         scales = shares.max(0)
-        prices = scipy.optimize.nnls(shares / scales, np.ones(_FITTED))[0] / scales
+        prices = scipy.optimize.nnls(shares / scales, np.ones(count))[0] / scales
         return cls(
             machine=_machine(settings),
             settings=settings,
@@ -171,50 +162,22 @@ class LatencyTable(BaseModel):
         or quieter than when the table was made, that is divided out.
         """
         references, then = zip(*self.references, strict=True)
-        paths = map(supernet.space.path, [*references, *architectures])
-        now = time_networks(supernet, list(map(supernet.extract, paths)), self.settings)
+        paths = list(map(supernet.space.path, [*references, *architectures]))
+        now = _time_paths(supernet, paths, self.settings, len(references))
         return (now[len(then) :] / np.median(now[: len(then)] / then)).tolist()
 
 
-def time_networks(
-    supernet: Supernet, networks: Sequence[nn.Module], settings: LatencySettings
+def _time_paths(
+    supernet: Supernet, paths: Sequence[SpacePath], settings: LatencySettings, keep: int = 0
 ) -> np.ndarray:
-    def once(network: nn.Module) -> int:
-        began = _clock(settings.device)
-        call(network, inputs)
-        return _clock(settings.device) - began
-
-    with _bench(supernet, settings) as inputs, torch.no_grad():
-        for network in networks:
-            network.eval().to(settings.device)
-        rounds = [[once(network) for network in networks] for _ in _rounds()]
-    return np.array([_typical(times) for times in zip(*rounds, strict=True)])
-
-
-@contextmanager
-def _bench(supernet: Supernet, settings: LatencySettings) -> Iterator[Any]:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise RaynasError(
-            "latency.device=cuda, but this machine has no GPU; run `raynas latency` on one that "
-            "has, and give its file as latency.table"
-        )
-    with torch_threads(settings.threads):
-        yield to_device(supernet.example.noise(settings.batch), torch.device(settings.device))
-
-
-def _rounds() -> Iterator[int]:
-    end = time.monotonic() + _SECONDS
-    return (i for i in range(_MOST_ROUNDS) if i < _FEWEST_ROUNDS or time.monotonic() < end)
-
-
-def _clock(device: str) -> int:
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter_ns()
-
-
-def _typical(nanoseconds: Sequence[int]) -> float:
-    return float(np.quantile(nanoseconds, _QUANTILE)) / 1e6
+    """Return the milliseconds of whole networks. The first few are kept for later timings."""
+    kept = _PASSES.setdefault(supernet, {})
+    passes = [
+        kept.get((path, settings)) or one_pass(supernet.extract(path), supernet.example, settings)
+        for path in paths
+    ]
+    kept |= {(path, settings): run for path, run in zip(paths[:keep], passes, strict=False)}
+    return time_passes(passes, settings)
 
 
 def _machine(settings: LatencySettings) -> str:

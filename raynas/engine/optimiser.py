@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW, which leave alone weights without a gradient, and whose state is arrays."""
+"""SGD, Adam, AdamW and Muon. They leave alone weights without a gradient; their state is arrays."""
 
 import json
 import re
@@ -18,8 +18,13 @@ from raynas.schema import Section
 from raynas.supernet.dim import Region
 from raynas.supernet.slicing import compact
 
-MOMENTUM, SQUARES, STEPS = BUFFERS = ("momentum:", "squares:", "steps:")
+MOMENTUM, SQUARES, STEPS, SCALE = BUFFERS = ("momentum:", "squares:", "steps:", "scale:")
+_USUAL_SCALE = 0.1  # the root mean square of weights whose relative rate is the given one
 _ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01, "decay_vectors": False}
+_DECOUPLED = ("adamw", "muon")
+# Muon (Jordan et al., 2024): its polynomial and iterations, and its steps' size beside the rate.
+_NEWTON_SCHULZ, _ITERATIONS, _MUON_SCALE = (3.4445, -4.775, 2.0315), 5, 0.32
+_FEWEST_INPUTS = 4  # channels, so that stems and depthwise convolutions are left to AdamW
 
 
 class ParameterGroup(Section):
@@ -37,10 +42,12 @@ class ParameterGroup(Section):
 
 
 class OptimiserSettings(Section):
-    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
-    """`sgd`, `adam` or `adamw`, which is the default for tasks other than classification."""
+    optimiser: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
+    """`sgd`, `adam`, `adamw` (other tasks' default), or `muon`: AdamW but for convolutions."""
     learning_rate: PositiveFloat = 0.05
     """The highest rate. With `adamw`, 0.001."""
+    relative: bool = False
+    """Scale each layer's rate by the size of its first weights, so that one suits many models."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
     """SGD's momentum, or Adam's first beta."""
     nesterov: bool = True
@@ -57,7 +64,7 @@ class OptimiserSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _adamw_s_defaults(cls, values: Any) -> Any:
-        uses_adamw = isinstance(values, dict) and values.get("optimiser") == "adamw"
+        uses_adamw = isinstance(values, dict) and values.get("optimiser") in _DECOUPLED
         return _ADAMW | values if uses_adamw else values
 
     @field_validator("groups", mode="before")
@@ -94,9 +101,11 @@ class Optimiser:
         # Fused SGD cannot mix weights that have momentum with weights that have none yet.
         self.buffers = {
             kind + name: weight.new_zeros(()) if kind == STEPS else torch.zeros_like(weight)
-            for kind in ([MOMENTUM] if settings.optimiser == "sgd" else BUFFERS)
+            for kind in ([MOMENTUM] if settings.optimiser == "sgd" else [MOMENTUM, SQUARES, STEPS])
             for name, weight in parameters.items()
         }
+        self._unscaled = [n for n, x in parameters.items() if settings.relative and x.ndim > 1]
+        self.buffers |= {SCALE + name: parameters[name].new_zeros(()) for name in self._unscaled}
 
     def take_gradients(self) -> dict[str, Tensor]:
         gradients = {n: p.grad for n, p in self.parameters.items() if p.grad is not None}
@@ -112,9 +121,11 @@ class Optimiser:
 
         Of a weight in `regions`, only that part has a gradient, and only that part changes.
         """
+        while self._unscaled:  # at the first step, when a stored state has been loaded
+            self._scale(self._unscaled.pop())
         norm, by_rule = nn.utils.get_total_norm(gradients.values()), defaultdict(list)
         for name in gradients:
-            by_rule[self._rules[name]].append(name)
+            by_rule[*self._rules[name], self._is_muon_s(name)].append(name)
         kinds = [MOMENTUM] if self._settings.optimiser == "sgd" else [MOMENTUM, SQUARES]
         tensors: dict[str, Tensor] = {**self.parameters, **self.buffers}
         parts = {
@@ -122,13 +133,46 @@ class Optimiser:
             for name, index in regions.items()
             for kind in ["", *kinds]
         }
-        for (factor, decay), names in by_rule.items():
+        for (factor, decay, is_muon_s), names in by_rule.items():
             own = [gradients[name] for name in names]
-            self._update(tensors | parts, names, own, norm, factor * rate, decay)
+            update = self._muon if is_muon_s else self._update
+            update(tensors | parts, names, own, norm, factor * rate, decay)
         for name, index in regions.items():
             for kind in ["", *kinds]:
                 tensors[kind + name][index] = parts[kind + name]
         return norm
+
+    def _scale(self, name: str) -> None:
+        """Factors are rounded to powers of the root of 2, so that layers share fused updates."""
+        scale, (factor, decay) = self.buffers[SCALE + name], self._rules[name]
+        if not scale:
+            size = self.parameters[name].square().mean().sqrt() / _USUAL_SCALE
+            scale.copy_(2 ** ((2 * size.log2()).round() / 2) if size else 1)
+        self._rules[name] = factor * scale.item(), decay
+
+    def _is_muon_s(self, name: str) -> bool:
+        weight = self.parameters[name]
+        is_dense = weight.ndim > 2 and weight.shape[1] >= _FEWEST_INPUTS
+        return self._settings.optimiser == "muon" and is_dense
+
+    def _muon(
+        self,
+        tensors: Mapping[str, Tensor],
+        names: list[str],
+        gradients: list[Tensor],
+        norm: Tensor,
+        rate: float,
+        decay: float,
+    ) -> None:
+        """Step along Nesterov's momentum, with all of its singular values brought near 1."""
+        beta, is_sound = self._settings.momentum, norm.isfinite()
+        for name, gradient in zip(names, gradients, strict=True):
+            weight, momentum = tensors[name], tensors[MOMENTUM + name]
+            gradient = gradient.where(is_sound, momentum)
+            direction = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).flatten(1)
+            size = _MUON_SCALE * max(direction.shape) ** 0.5
+            step = _orthogonalised(direction).view(weight.shape) * size + decay * weight
+            weight.sub_(step * is_sound, alpha=rate)
 
     def _update(
         self,
@@ -155,7 +199,7 @@ class Optimiser:
             sgd(weights, gradients, buffers(MOMENTUM), dampening=0.0, **common)
         else:
             common |= {"beta1": settings.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            common["decoupled_weight_decay"] = settings.optimiser == "adamw"
+            common["decoupled_weight_decay"] = settings.optimiser in _DECOUPLED
             adam(
                 weights,
                 gradients,
@@ -165,6 +209,17 @@ class Optimiser:
                 buffers(STEPS),
                 **common,
             )
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """torch's own Muon takes only linear layers, and works in bf16, which many CPUs emulate."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T.contiguous()
+    (a, b, c), x = _NEWTON_SCHULZ, matrix / (matrix.norm() + 1e-12)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def _in_memory_order(x: Tensor, weight: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from raynas.engine.acceleration import Accelerator, runs_a_part_twice
-from raynas.engine.calibration import Calibration
+from raynas.engine.calibration import Calibration, folded_for_training
 from raynas.engine.device import Precision
 from raynas.engine.kernels import faster_kernels
 from raynas.engine.pooling_gradient import repair_pooling_gradient
@@ -43,7 +43,8 @@ class Speedups:
         example: Of the network's input. It is needed unless the settings are eager.
         stages: The network's layers in the grouping in which they will be run, if that is another.
         steady: Whether the network does the same work in every step, as replaying needs.
-        wiring: Of the network, by which more batch norms are folded. It needs eager settings.
+        wiring: Of the network, by which more batch norms are folded, and in training the frozen
+            ones. It needs eager settings.
 
     Attributes:
         calibration: Measures the batch norms' statistics, in inference.
@@ -83,9 +84,9 @@ class Speedups:
             self._fuse = graphs = False
 
         self._overrides = faster_kernels(network)
-        self.calibration = Calibration(root, self._fuse or graphs, wiring.folds() if wiring else ())
-        if inference:
-            self._overrides |= self.calibration.overrides
+        folds = wiring.folds() if wiring else ()
+        self.calibration = Calibration(root, self._fuse or graphs, folds)
+        self._overrides |= self.calibration.overrides if inference else folded_for_training(folds)
         self._accelerator = Accelerator(network, self._fuse, graphs)
         if self._fuse or graphs:
             self._overrides |= self._accelerator.overrides(

@@ -102,11 +102,11 @@ class Trial:
 
 
 def train_alone(
-    trainer: Trainer, judge: Judge, validation: Split, bar: float | None, keep: bool = False
+    trainer: Trainer, judge: Judge, validation: Split, bar: float, keep: bool = False
 ) -> tuple[Trial, Evaluation]:
-    """Train to the end, unless the merit after a third is clearly below `bar`, if there is one."""
+    """Train to the end, unless the merit after a third is clearly below `bar`."""
     merits = []
-    for steps in [trainer.steps] if bar is None else [math.ceil(trainer.steps / 3), trainer.steps]:
+    for steps in (math.ceil(trainer.steps / 3), trainer.steps):
         stopped = False
         try:
             trainer.fit_until(steps)
@@ -116,7 +116,7 @@ def train_alone(
         evaluation = judge.evaluate(trainer.network, validation, keep)
         score = evaluation.score
         merits.append(score.merit)
-        is_weak = bar is not None and score.merit + _STOP_MARGIN * score.standard_error < bar
+        is_weak = score.merit + _STOP_MARGIN * score.standard_error < bar
         stopped |= not math.isfinite(score.loss) or (is_weak and trainer.step < trainer.steps)
         if stopped:
             break

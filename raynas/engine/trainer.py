@@ -28,13 +28,14 @@ from raynas.engine.faults import blaming, source_of_nan
 from raynas.engine.memory import examples_that_fit
 from raynas.engine.optimiser import BUFFERS, Optimiser, OptimiserSettings
 from raynas.engine.speed import EngineSettings, Speedups
+from raynas.engine.wiring import Wiring
 from raynas.errors import RaynasError
 from raynas.networks.regularisers import Auxiliary, DropPath
 from raynas.seeds import stream
 from raynas.space.sampling import Sampling
 from raynas.space.space import SpacePath
 from raynas.supernet.dim import Dim, Region, is_narrowed, region
-from raynas.supernet.freezing import set_training
+from raynas.supernet.freezing import freeze_first, freeze_norms, set_training
 from raynas.supernet.inputs import Example, call
 from raynas.supernet.overrides import Overrides, overridden
 from raynas.supernet.slicing import compact, cuts_in, dims_in, gathering, slicing_of, taking
@@ -46,6 +47,7 @@ from raynas.trees import count_of, in_fp32, main_output, rows_of, tensors_in
 _AUXILIARY = "auxiliary:"
 _RUNAWAY_WEIGHT = 1e4  # a weight this large means that the learning rate is to blame for a NaN
 _SLOW_STEP = 2  # seconds, beside which a CPU's warming up is too little to time a step again
+_WARM_STEPS = 1  # in which kernels are chosen, and a teacher sees the examples
 _RECENT_STEPS, _MOST_SKIPPED = 32, 28
 
 
@@ -68,6 +70,10 @@ class TrainingSettings(EngineSettings, OptimiserSettings, Augmentation):
     """The share of the steps over which the rate first rises from zero."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """In classification, the share of each target that is spread over all classes."""
+    freeze: float = Field(default=0, ge=0, lt=1)
+    """The share of the parameters, from the first layer on, that is not trained."""
+    freeze_norms: bool = False
+    """Batch norms keep their statistics, as suits a pretrained model. It is faster, too."""
     drop_path: float = Field(default=0, ge=0, lt=1)
     """In a network with `DropPath`s, such as `darts`: their rate, which rises to this."""
     auxiliary: NonNegativeFloat = 0
@@ -137,7 +143,13 @@ class Trainer:
 
         example = Example.of(next(examples[:2].blocks(2, device)).inputs())
         steady = self._replayable and not (self._drops or taps)
-        self.speedups = Speedups(network, device, settings, example, inference=False, steady=steady)
+        freeze_first(network, settings.freeze)
+        if settings.freeze_norms:
+            freeze_norms(network)
+        wiring = Wiring(network, example) if settings.freeze_norms and settings.is_eager else None
+        self.speedups = Speedups(
+            network, device, settings, example, inference=False, steady=steady, wiring=wiring
+        )
         self.precision = choose_precision(
             settings.precision, device, launch_bound=settings.is_eager
         )
@@ -161,6 +173,20 @@ class Trainer:
 
     def fit_until(self, step: int) -> float:
         return self._train([None] for _ in range(self.step, min(step, self.steps)))
+
+    def fit_before(self, deadline: float) -> None:
+        """Train a stand-alone network until that `time.monotonic()`.
+
+        The length of the schedule follows the pace of the steps, so that it ends then.
+        """
+        self.steps = max(self.steps, _WARM_STEPS + 1)
+        self.fit_until(_WARM_STEPS)
+        began, count = time.monotonic(), 1
+        while self.step < self.steps:
+            self.fit_until(self.step + count)
+            pace = (time.monotonic() - began) / (self.step - _WARM_STEPS)
+            left = max(round((deadline - time.monotonic()) / pace), 0)
+            self.steps, count = self.step + left, max(min(2 * count, left // 8), 1)
 
     def train(self, paths: Sequence[SpacePath | None], together: int = 1) -> float:
         """Take a step on each path, or on so many `together` (PDNAS, Eq. 1 and 7).

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -12,10 +12,9 @@ from torch import nn
 
 from raynas.data.protocols import Split
 from raynas.data.splits import TRAIN, VALIDATION
-from raynas.engine.device import Arrays, to_arrays, to_tensors
+from raynas.engine.device import Arrays, to_tensors
 from raynas.engine.distillation import Teacher
 from raynas.engine.faults import blaming
-from raynas.engine.importance import sort_channels
 from raynas.engine.objectives import Objective, objective_values
 from raynas.engine.racing import Race
 from raynas.engine.scorer import Scorer, ScoringSettings, default_block
@@ -23,7 +22,7 @@ from raynas.engine.standalone import Evaluation, Judge, Trial, scoring_seconds, 
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.scores import Score
 from raynas.seeds import stream
-from raynas.space.space import Guesses, SpacePath
+from raynas.space.space import SpacePath
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
 
@@ -109,12 +108,17 @@ class Bench:
         return self.scorer
 
     def trainer_of(
-        self, path: SpacePath, settings: TrainingSettings, seed: int, weights: Weights | None = None
+        self,
+        path: SpacePath,
+        settings: TrainingSettings,
+        seed: int,
+        network: nn.Module | None = None,
+        examples: Split | None = None,
     ) -> Trainer:
-        """Return a trainer of the path's stand-alone network, from `weights` if there are any."""
-        problem = self.problem
-        network = problem.supernet.extract(path, weights and problem.with_weights(weights.fetch()))
-        trainer = Trainer(network, self.split(TRAIN), settings, seed, self.device, problem.task)
+        """Return a trainer of the path's network: by default a new one, on the training split."""
+        problem, examples = self.problem, examples or self.split(TRAIN)
+        network = problem.supernet.extract(path) if network is None else network
+        trainer = Trainer(network, examples, settings, seed, self.device, problem.task)
         trainer.teacher = self.teacher
         trainer.name = f"the path {problem.supernet.space.architecture(path)}"
         return trainer
@@ -168,61 +172,31 @@ class ScorePaths:
 
 @dataclass(frozen=True)
 class TrainAlone:
-    """Trains each path alone, and stops it if it is below `bar`.
+    """Trains each path alone from its initial weights, and stops it if it is below `bar`.
 
-    A result is the trial, and the path's merit with the supernet's `weights` if there are any. If
-    the supernet is pretrained, training starts from those, and no path is stopped.
-
-    Attributes:
-        stretches: For some paths, a factor on the epochs.
+    A result is the trial, and the path's merit with the supernet's `weights` if there are any.
     """
 
     settings: TrainingSettings
     seed: int
     bar: float
     weights: Weights | None = None
-    stretches: Mapping[SpacePath, float] = field(default_factory=dict)
     is_long: ClassVar[bool] = True
 
     def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Trial, float | None]]:
         return [self._train(bench, path) for path in paths]
 
     def _train(self, bench: Bench, path: SpacePath) -> tuple[Trial, float | None]:
-        inherits = bench.problem.supernet.pretrained
-        start = self.weights if inherits else None
-        longer = {"epochs": self.settings.epochs * self.stretches.get(path, 1)}
-        trainer = bench.trainer_of(path, self.settings.model_copy(update=longer), self.seed, start)
+        trainer = bench.trainer_of(path, self.settings, self.seed)
         keep = bool(bench.problem.objectives)
         with bench.blaming(path):
             trial, evaluation = train_alone(
-                trainer, bench.judge, bench.split(VALIDATION), None if inherits else self.bar, keep
+                trainer, bench.judge, bench.split(VALIDATION), self.bar, keep
             )
         if not trial.stopped:
             trial = replace(trial, score=bench.with_objectives(path, trainer.network, evaluation))
         inherited = bench.scorer_with(self.weights).score([path])[0].merit if self.weights else None
         return trial, inherited
-
-
-@dataclass(frozen=True)
-class PrepareOriginal:
-    """Gives a pretrained model's score, its weights with the channels sorted, and their damage.
-
-    The fine-tuned `weights` are taken only if they validate better than the user's own.
-    """
-
-    weights: Weights
-    is_long: ClassVar[bool] = True
-
-    def run(self, bench: Bench, paths: Sequence[SpacePath]) -> list[tuple[Score, Arrays, Guesses]]:
-        [widest], problem, rivals = paths, bench.problem, []
-        supernets = [problem.with_weights(self.weights.fetch())]
-        supernets += [copy.deepcopy(problem.supernet)] if self.weights.step else []
-        for supernet in supernets:
-            score = bench.judge.evaluate(supernet.extract(widest), bench.split(VALIDATION)).score
-            rivals.append((score, supernet))
-        score, supernet = max(rivals, key=lambda rival: (rival[0].merit, -rival[0].loss))
-        damage = sort_channels(supernet, bench.judge.task, bench.split(TRAIN), bench.device)
-        return [(score, to_arrays(supernet.state_dict()), damage)]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from raynas.engine.runtimes import onnx_runtime
 from raynas.errors import RaynasError
 from raynas.supernet.inputs import Example, arguments_for, call
 from raynas.trees import tensors_in
@@ -47,13 +48,7 @@ def as_tensors(module: nn.Module, about: dict[str, Any], blank: Callable[[], nn.
 
 
 def as_onnx(module: nn.Module, about: dict[str, Any], blank: Callable[[], nn.Module]) -> Written:
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401  torch's exporter needs it
-    except ImportError:
-        raise RaynasError(
-            "ONNX needs two more packages: pip install onnxscript onnxruntime"
-        ) from None
+    onnxruntime = onnx_runtime()
     traced = _trace(module, about)
     try:
         with _without_torch_s_output():

@@ -91,6 +91,7 @@ def _about(result: Result, network: Network) -> dict[str, Any]:
         "example": manifest.example,
         "preprocessing": result.shape and preprocessing(settings.data, result.shape[0]),
         "weights": network.weights,
+        "licence": manifest.licence,
         "metric": result.metric.name,
         "validation_score": network.score,
     }

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from raynas.inputs.pretrained import (
 from raynas.inputs.spaces import Shape, SpaceLike, build_supernet, load_weights
 from raynas.inputs.tasks import built_in_task, check_outputs, try_task, user_task
 from raynas.request.imports import imported
-from raynas.request.settings import Settings, objective_name
+from raynas.request.settings import AUTO, Settings, objective_name
 from raynas.seeds import stream
 from raynas.space.ladder import Ladder
 from raynas.space.limits import Feasible
@@ -35,6 +36,7 @@ from raynas.space.priors import Prior
 from raynas.space.probable import PRIOR_SMOOTHING, Probable
 from raynas.space.space import as_paths
 from raynas.store.rows import COLUMNS
+from raynas.store.run import Candidate
 from raynas.supernet.inputs import Example
 from raynas.supernet.supernet import Supernet
 from raynas.tasks.task import Task
@@ -54,7 +56,7 @@ class Passed:
     teacher: Any = None
 
     def space_of(self, settings: Settings) -> SpaceLike:
-        space = settings.space if self.space is None else self.space
+        space = settings.space if self.space in (None, AUTO) else self.space
         if space is None:
             raise RaynasError(
                 "the run's space has no import path; pass it again, as space=... in Python or "
@@ -79,6 +81,7 @@ class Inputs:
         settings: The request, with all that the data and the task decide.
         shape, classes: What the space was built for.
         feasible: The paths that meet the limits, drawn by the `prior` if there is one.
+        shortlist: From which `auto` chose the space.
     """
 
     settings: Settings
@@ -90,8 +93,9 @@ class Inputs:
     feasible: Feasible
     latency: LatencyTable | None
     prior: Prior | None
+    shortlist: list[Candidate] = field(default_factory=list)
 
-    @property
+    @cached_property
     def examples(self) -> int:
         """The number of training examples."""
         return len(self.data.split(TRAIN))
@@ -108,7 +112,8 @@ def separate_data(data: Any) -> tuple[Any, Any]:
     return {**(data if isinstance(data, Mapping) else {}), "source": PASSED}, source
 
 
-def new_inputs(settings: Settings, passed: Passed) -> Inputs:
+def new_inputs(settings: Settings, passed: Passed, data: Data | None = None) -> Inputs:
+    """Return a new run's inputs. The `data` is loaded, unless that has been done."""
     settings = with_its_preprocessing(settings, passed.space_of(settings))
     for name in settings.user_objectives:
         names = list(map(objective_name, settings.objectives))
@@ -117,8 +122,8 @@ def new_inputs(settings: Settings, passed: Passed) -> Inputs:
     _objectives(settings, passed)
     table = LatencyTable.read(settings.latency.table) if settings.latency.table else None
     prior = Prior.read(settings.prior) if settings.prior else None
-    loaders = passed_loaders(settings, passed)
-    data = loaders or load_dataset(settings.reading, settings.seed, passed.data)
+    data = data or passed_loaders(settings, passed)
+    data = data or load_dataset(settings.reading, settings.seed, passed.data)
     return assemble_inputs(settings, passed, data, table, prior)
 
 
@@ -142,7 +147,8 @@ def assemble_inputs(
 
     scoring, rng = settings.scoring, stream(settings.seed, "scoring images")
     sets = task.scoring_sets(data, scoring.calibration_images, scoring.validation_images, rng)
-    load_weights(passed.space_of(settings), supernet, settings.seed)
+    if settings.pretrained:
+        load_weights(passed.space_of(settings), supernet, settings.seed)
     if supernet.normalize and not supernet.pretrained:
         supernet.normalize.fit(sets[0].pixels[..., : len(supernet.normalize.mean)])  # type: ignore[attr-defined]
     if supernet.rescale:
@@ -190,7 +196,11 @@ def _for_the_data(
     recipe = task.recipe | recipe
     if settings.training.balance and task.metric.name not in ("accuracy", "balanced_accuracy"):
         raise RaynasError("training.balance is for classification; give your loader a sampler")
+    if settings.training.flip == "auto" and not settings.is_elastic:
+        raise RaynasError("training.flip=auto is for a search inside one model; give true or false")
     if isinstance(data, Loaders):
+        if settings.elastic.refit:
+            raise RaynasError("elastic.refit is for raynas's own images, and not for loaders")
         for name in settings.training.model_fields_set & set(_AUGMENTATIONS):
             if getattr(settings.training, name) != (name == "crop"):
                 raise RaynasError(f"training.{name} is for raynas's own images; use a transform")

@@ -1,13 +1,17 @@
-"""What a run inside a pretrained model needs: the model, its recipe, and a teacher."""
+"""What a run inside one model needs: the model, its recipe, and a teacher."""
 
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from raynas.engine.calibration import has_batch_norm
+from raynas.engine.optimiser import OptimiserSettings
+from raynas.engine.recipes import FINE_TUNING, FROM_SCRATCH
 from raynas.errors import RaynasError, first_line
+from raynas.inputs.spaces import is_published
 from raynas.request.imports import imported
 from raynas.request.settings import UNNAMED, Settings
 from raynas.supernet.derived_weights import copy_network
@@ -15,7 +19,8 @@ from raynas.supernet.inputs import call
 from raynas.supernet.pretrained import pretrained_of
 from raynas.supernet.supernet import Normalize, Supernet
 from raynas.trees import main_output
-from raynas.zoo.timm_models import PREFIX, configuration
+from raynas.zoo.convnets import CONVNET
+from raynas.zoo.timm_models import configuration
 
 FINAL_CALIBRATION = 256  # examples; a few dozen rank paths, but cost a network a point of accuracy
 _BUDGETS = 4
@@ -26,7 +31,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "confirm": {"random": 0, "stop_early": False},
 }
 _EPOCHS, _FEWEST_STEPS, _FEWEST_ORIGINAL_STEPS = 3, 200, 100  # small sets get more epochs
-_RECIPE = {"batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
+_SCRATCH_EPOCHS, _SCRATCH_STEPS = 20, (400, 40_000)  # the second bounds the first
+_RECIPE: dict[str, Any] = {"batch": 32, "ramp": 0.05, "label_smoothing": 0, "sampling": "uniform"}
 # Batch norm makes a layer's output independent of its weights' scale, so it bears larger steps.
 _RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 3e-3, 2e-4
 
@@ -34,7 +40,7 @@ _RATE_WITH_BATCH_NORM, _RATE_WITHOUT = 3e-3, 2e-4
 def with_its_preprocessing(settings: Settings, space: object) -> Settings:
     """Return the settings with the image size and the crop that a pretrained model is used to."""
     own: dict[str, Any] = {}
-    if isinstance(space, str) and space.startswith(PREFIX):
+    if is_published(space):
         model = configuration(space)
         own = {"size": model.input_size[1:]}
         if settings.task in (None, "classification") and not settings.data.layout:
@@ -58,18 +64,43 @@ def with_its_defaults(
         raise RaynasError("a pretrained model is searched by pdnas or spos, and without a prior")
     asked = settings.confirm.trainings if "trainings" in settings.confirm.model_fields_set else 0
     budgets = settings.elastic.budgets or asked or _BUDGETS
+    if settings.space == CONVNET:
+        settings = settings.changed({"pretrained": False})
     given = settings.training.model_dump(exclude_unset=True)
-    steps = max(examples // given.get("batch", _RECIPE["batch"]), 1)  # of an epoch
-    original_epochs = max(settings.elastic.original_epochs, _FEWEST_ORIGINAL_STEPS // steps)
-    defaults = _DEFAULTS | {"elastic": {"budgets": budgets, "original_epochs": original_epochs}}
+    recipe = _RECIPE if settings.pretrained else _RECIPE | FROM_SCRATCH
+    steps = max(examples // given.get("batch", recipe["batch"]), 1)  # of an epoch
+    elastic: dict[str, Any] = {"budgets": budgets}
+    if settings.pretrained:
+        elastic["original_epochs"] = max(_EPOCHS, _FEWEST_ORIGINAL_STEPS // steps)
+        epochs = max(_EPOCHS, _FEWEST_STEPS // steps)
+        rate = _RATE_WITH_BATCH_NORM if has_batch_norm(supernet) else _RATE_WITHOUT
+        recipe = recipe | {"optimiser": "adamw", "learning_rate": rate}
+        if is_published(settings.space) and has_batch_norm(supernet):
+            open_ = [{n: x for n, x in own.items() if n not in given} for own in FINE_TUNING]
+            elastic["recipes"] = open_ if "learning_rate" not in given else open_[:1]
+    else:
+        elastic["original_epochs"] = np.clip(_SCRATCH_EPOCHS * steps, *_SCRATCH_STEPS) / steps
+        epochs = max(round(elastic["original_epochs"] / 2), 1)
+    if given.get("optimiser", recipe["optimiser"]) not in (recipe["optimiser"], "adam"):
+        recipe = {n: x for n, x in recipe.items() if n not in OptimiserSettings.model_fields}
+        elastic.pop("recipes", None)
+    defaults = _DEFAULTS | {"elastic": elastic}
     defaults["confirm"] = defaults["confirm"] | {"trainings": budgets}
     for section, values in defaults.items():
         settings = settings.with_defaults(section, values)
-    rate = _RATE_WITH_BATCH_NORM if has_batch_norm(supernet) else _RATE_WITHOUT
-    recipe = _RECIPE | {"epochs": max(_EPOCHS, _FEWEST_STEPS // steps)}
-    if given.get("optimiser") != "sgd":
-        recipe |= {"optimiser": "adamw", "learning_rate": rate}
-    return settings.changed({"elastic.budgets": budgets}), recipe
+    return settings.changed({"elastic.budgets": budgets}), recipe | {"epochs": epochs}
+
+
+def licence_of(settings: Settings) -> str | None:
+    """Return a sentence on the published weights that a run starts from, if there are any."""
+    if not (is_published(settings.space) and settings.pretrained):
+        return None
+    model = configuration(settings.space)
+    terms = f"the licence {model.license}" if model.license else "no stated licence"
+    return (
+        f"{model.hf_hub_id} on Hugging Face, under {terms}. The terms of the data that it was "
+        "trained on may apply too; ImageNet's allow only non-commercial research."
+    )
 
 
 def user_teacher(

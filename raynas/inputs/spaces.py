@@ -4,16 +4,17 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import nn
 
+from raynas import networks
 from raynas.engine.device import seeded_torch
 from raynas.engine.faults import watching_for_hangs
 from raynas.errors import RaynasError, suggest
-from raynas.networks import SPACES
 from raynas.request.imports import import_path, imported
+from raynas.request.settings import AUTO
 from raynas.schema import explain
 from raynas.store.migration import LOOSE
 from raynas.supernet.derived_weights import copy_network
@@ -22,9 +23,11 @@ from raynas.supernet.inputs import Example
 from raynas.supernet.supernet import Supernet
 from raynas.trees import shapes_of
 from raynas.zoo import timm_models
+from raynas.zoo.convnets import CONVNET, convnet
 
 SpaceLike = str | nn.Module | Callable[..., nn.Module]
 
+SPACES = networks.SPACES | {CONVNET: convnet}
 _IN_TURN = Field(union_mode="left_to_right")
 
 
@@ -39,7 +42,12 @@ def space_name(space: SpaceLike) -> str | None:
 
 def is_named(space: object) -> bool:
     """Return whether it names a built-in space or one of timm's, and so no code to import."""
-    return isinstance(space, str) and (space in SPACES or space.startswith(timm_models.PREFIX))
+    return isinstance(space, str) and (space in SPACES or is_published(space))
+
+
+def is_published(space: object) -> TypeGuard[str]:
+    """Return whether it names one of timm's models."""
+    return isinstance(space, str) and space.startswith(timm_models.PREFIX)
 
 
 def build_supernet(
@@ -56,11 +64,12 @@ def build_supernet(
 
 def load_weights(space: SpaceLike, supernet: Supernet, seed: int) -> None:
     """Give a supernet the weights that its space publishes, if it does."""
-    if isinstance(space, str) and space.startswith(timm_models.PREFIX):
+    if is_published(space):
         channels, *size = shapes_of(supernet.example.blank(1))[0]
         with seeded_torch(seed, "classifier"):
             classes = supernet.output_shape[0]
-            timm_models.load_pretrained(space, supernet.network, channels, classes, tuple(size))
+            model = timm_models.load_pretrained(space, channels, classes, tuple(size))
+        supernet.network.load_state_dict(model.state_dict())
 
 
 def build_network(
@@ -81,12 +90,14 @@ def build_network(
 def _import(space: str) -> Callable[..., nn.Module]:
     if space in SPACES:
         return SPACES[space]
-    if space.startswith(timm_models.PREFIX):
+    if space == AUTO:
+        raise RaynasError("only a search can choose the space `auto`; name a space here")
+    if is_published(space):
         timm_models.configuration(space)
         return partial(timm_models.space_of, space)
     if ":" not in space:
         raise RaynasError(
-            f"there is no built-in space {space!r}; {suggest(space, SPACES)} "
+            f"there is no built-in space {space!r}; {suggest(space, [AUTO, *SPACES])} "
             "(a pretrained model is given as timm:NAME, and your own as file.py:function)"
         )
     return imported(space, "space")

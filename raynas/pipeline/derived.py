@@ -78,6 +78,7 @@ def inheritance(origin: Run, folder: Folder, settings: Settings) -> dict[str, An
         return {}
     file = put(folder, "originals", "safetensors", origin.folder.read(manifest.original.file))
     entries: dict[str, Any] = {"original": manifest.original.model_copy(update={"file": file})}
+    entries["shortlist"] = manifest.shortlist
     if not settings.architecture:
         tables = Tables(manifest.metric)
         rows = [x for x in tables.inherited(origin, manifest.evaluations) if x.step < manifest.step]
@@ -98,10 +99,13 @@ def retraining(result: Result, architecture: Architecture, changes: Mapping[str,
     training = {
         n: x for n, x in _RECIPE.items() if n not in fixed and base["training"][n] == defaults[n]
     }
-    if result.settings.is_pretrained:
+    if result.settings.is_elastic:
         if merged(changes).keys() & {"scale"} or "size" in merged(changes).get("data", {}):
             raise RaynasError("a pretrained network goes on from its weights, at its own size")
-        training, base["elastic"]["original_epochs"] = {}, 0
+        training = {}
+        base["elastic"] |= {"original_epochs": 0, "refit": False}
+        if result.settings.has_baseline:
+            training = result.settings.original_training.model_dump()
     recipe = {
         "origin": result.run.folder.location,
         "architecture": architecture,

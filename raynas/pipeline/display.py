@@ -17,12 +17,15 @@ from rich.progress import (
 )
 
 from raynas.cluster.pool import Pool
+from raynas.inputs.pretrained import licence_of
 from raynas.request.durations import format_duration
 from raynas.space.ladder import Ladder
 from raynas.space.limits import format_quantity
 from raynas.space.space import LATENCY, UNITS
+from raynas.store.run import Candidate
 
 if TYPE_CHECKING:
+    from raynas.engine.trainer import TrainingSettings
     from raynas.inputs.loading import Inputs
     from raynas.request.settings import Settings
 
@@ -37,7 +40,7 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
 
 
 class Display(Progress):
-    def __init__(self, shown: bool, stderr: bool = True) -> None:
+    def __init__(self, shown: bool, stderr: bool = True, began: float | None = None) -> None:
         super().__init__(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -50,9 +53,14 @@ class Display(Progress):
         )
         self.status: dict[str, Any] = {"stage": "starting"}  # for `raynas status`
         self._bars: dict[str, TaskID] = {}
-        self.began = time.monotonic()
+        self.began = began or time.monotonic()
         self._restarts = 0
         self._noted: set[str] = set()
+
+    def shortlist(self, candidates: Sequence[Candidate]) -> None:
+        best, *others = (f"{x.name} ({format_quantity(x.macs)} MACs)" for x in candidates)
+        beaten = f", which a quick trial put before {', '.join(others)}" if others else ""
+        self.say(f"Model: {best}{beaten}")
 
     def introduce(self, inputs: "Inputs") -> None:
         """Say what was found in the data and the space."""
@@ -79,6 +87,8 @@ class Display(Progress):
         if not inputs.settings.architecture:
             size = f"{space.size:,}" if space.size < 10**15 else f"about {Decimal(space.size):.0e}"
             self.say(f"Space: {size} paths of {text}")
+        if licence := licence_of(inputs.settings):
+            self.say(f"Weights: {licence}")
         if isinstance(feasible, Ladder) and not inputs.settings.architecture:
             self._introduce_pretrained(feasible, inputs.problem.supernet.stays_whole)
 
@@ -100,11 +110,18 @@ class Display(Progress):
         self.say(f"Time: about {format_duration(sum(seconds.values()))} ({parts})")
 
     def trainers(self, count: int, settings: "Settings") -> None:
-        training = settings.training
+        training = settings.original_training if settings.has_baseline else settings.training
         self.say(
             f"Trainers: {count}, each with {settings.cluster.slot()}, training with "
             f"{training.optimiser} at {training.learning_rate:g} in {training.precision} and "
             f"scoring in {settings.scoring.precision}"
+        )
+
+    def recipe(self, training: "TrainingSettings") -> None:
+        frozen = "frozen" if training.freeze_norms else "each batch's"
+        self.say(
+            f"Recipe, after a trial: {training.optimiser} at {training.learning_rate:g}, {frozen} "
+            f"statistics, and {'mirror' if training.flip else 'no mirror'} images"
         )
 
     def reach(self, work: str, completed: int, total: int) -> None:

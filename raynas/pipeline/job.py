@@ -11,7 +11,7 @@ from raynas.cluster.actors import Cargo
 from raynas.cluster.failures import Lost, Regroup
 from raynas.cluster.remote_discriminator import RemoteDiscriminator
 from raynas.cluster.shipping import ship
-from raynas.cluster.start import connect
+from raynas.cluster.start import Connection
 from raynas.cluster.workers import Workers
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.checks import space_outputs
@@ -19,6 +19,7 @@ from raynas.engine.device import Arrays, to_arrays
 from raynas.engine.trainer import weights_of
 from raynas.errors import RaynasError
 from raynas.inputs.loading import Inputs
+from raynas.inputs.pretrained import licence_of
 from raynas.pipeline.derived import inheritance
 from raynas.pipeline.display import Display
 from raynas.pipeline.methods import method_of
@@ -47,15 +48,16 @@ class Job:
         self._record: Record | None = None
         self._held = ExitStack()  # what lasts from the run's opening to its end
 
-    def dry_run(self, address: str | None) -> dict[str, float]:
+    def dry_run(self, connection: Connection) -> dict[str, float]:
         """Return the seconds that each kind of work would take."""
-        with self._connected(address), self._workers() as workers:
+        self._connect(connection)
+        with self._workers() as workers:
             try:
                 return self._plan(workers, rehearse=True)[1]
             except Regroup as cause:
                 raise RaynasError(f"the rehearsal lost its workers: {cause}; try again") from cause
 
-    def start(self, folder: Folder, request: dict[str, Any], address: str | None) -> Run:
+    def start(self, folder: Folder, request: dict[str, Any], connection: Connection) -> Run:
         """Return a new run, finished. Nothing is written until its plan is known to fit."""
         lease = Lease(folder, self._display.status)
         # A run that may yet prove too long for its time leaves nothing behind. Any other takes
@@ -67,10 +69,11 @@ class Job:
                 self._held.enter_context(lease)
             return self._create_run(folder, plan, request)
 
-        with self._connected(address), nullcontext() if is_timed else lease:
+        self._connect(connection)
+        with nullcontext() if is_timed else lease:
             return self._complete(create, rehearse=is_timed)
 
-    def resume(self, folder: Folder, address: str | None) -> Run:
+    def resume(self, folder: Folder, connection: Connection) -> Run:
         with Lease(folder, self._display.status):
             run = Run.open(folder)  # its last owner may have committed since it was first opened
             run.commit()  # Taking the next manifest number stops that owner from committing.
@@ -78,23 +81,20 @@ class Job:
                 if not run.roll_back():
                     run.commit(checkpoint=put_arrays(folder, "checkpoints", self._initial_state()))
                 self._display.say(f"{damage.reason}. Going back to step {run.manifest.step}.")
-            with self._connected(address):
-                return self._complete(lambda plan: run, rehearse=False)
+            self._connect(connection)
+            return self._complete(lambda plan: run, rehearse=False)
 
-    @contextmanager
-    def _connected(self, address: str | None) -> Iterator[None]:
-        inputs, training = self._inputs, self._settings.training
-        with connect(address) as private:
-            batch = min(training.batch, max(inputs.examples // 2, 2))  # DARTS trains on half
-            has_workers = getattr(inputs.data.split(TRAIN), "workers", 0)
-            streamed = bool(self._settings.data.stream or has_workers)
-            cluster = layout.resolve(
-                self._settings.cluster, batch, can_grow=not private, streamed=streamed
-            )
-            self._settings = self._settings.changed({"cluster": cluster.model_dump()})
-            splits = {kind: ship(inputs.data.split(kind)) for kind in (TRAIN, VALIDATION)}
-            self._cargo = Cargo(ship(inputs.problem), ship(self._trainee), splits)
-            yield
+    def _connect(self, connection: Connection) -> None:
+        inputs, training, can_grow = self._inputs, self._settings.training, not connection.open()
+        batch = min(training.batch, max(inputs.examples // 2, 2))  # DARTS trains on half
+        has_workers = getattr(inputs.data.split(TRAIN), "workers", 0)
+        streamed = bool(self._settings.data.stream or has_workers)
+        cluster = layout.resolve(
+            self._settings.cluster, batch, can_grow=can_grow, streamed=streamed
+        )
+        self._settings = self._settings.changed({"cluster": cluster.model_dump()})
+        splits = {kind: ship(inputs.data.split(kind)) for kind in (TRAIN, VALIDATION)}
+        self._cargo = Cargo(ship(inputs.problem), ship(self._trainee), splits)
 
     @contextmanager
     def _workers(self) -> Iterator[Workers]:
@@ -112,7 +112,7 @@ class Job:
         if not rehearse:
             return plan, {}
         settings, state = plan.settings, self._initial_state()
-        original = state if settings.is_pretrained else None
+        original = state if settings.is_elastic else None
         workers.configure(settings.training, settings.scoring, settings.seed, 0, state, 0, original)
         pace = Pace(workers, plan, time.monotonic() - began)
         if settings.time:
@@ -184,11 +184,13 @@ class Job:
             with suppress(RaynasError):
                 search.record.commit()
             raise
+        finally:
+            self._settings = search.settings  # a trial may have settled the recipe
 
     def _source(self) -> Run | None:
         """Return the run whose trained supernet this one starts from, if there is one."""
         settings = self._settings
-        if settings.origin and (settings.is_pretrained or not settings.architecture):
+        if settings.origin and (settings.is_elastic or not settings.architecture):
             return self._trained or Run.open(settings.origin)
         return None
 
@@ -211,6 +213,8 @@ class Job:
             data_fingerprint=inputs.data.fingerprint(),
             space_fingerprint=supernet.fingerprint(),
             space_outputs=put_arrays(folder, "outputs", space_outputs(supernet)),
+            shortlist=inputs.shortlist,
+            licence=licence_of(plan.settings),
             space_size=inputs.feasible.count,
             splits=put_table(folder, "splits", inputs.data.split_table()),
             checkpoint=put_arrays(folder, "checkpoints", self._initial_state()),

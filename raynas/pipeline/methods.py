@@ -8,12 +8,8 @@ from raynas.inputs.loading import Inputs
 from raynas.pipeline.stages.confirm import Confirm, guided_finalists, random_finalists
 from raynas.pipeline.stages.darts import TrainRelaxation, decoded_finalists, relaxation_of
 from raynas.pipeline.stages.finish import Finish
-from raynas.pipeline.stages.pretrained import (
-    FineTuneFront,
-    FineTuneOriginal,
-    ShrinkAgain,
-    unless_fine_tuned,
-)
+from raynas.pipeline.stages.halving import FineTuneFront, unless_fine_tuned
+from raynas.pipeline.stages.pretrained import ChooseRecipe, FineTuneOriginal, ShrinkAgain
 from raynas.pipeline.stages.search import SearchSupernet
 from raynas.pipeline.stages.stage import Search, Stage
 from raynas.pipeline.stages.supernet import TrainAndShrink, TrainSupernet
@@ -53,8 +49,8 @@ METHODS = {
 NEW_BUDGET = Method(_ON_A_SUPERNET)
 _INSIDE_A_MODEL = SearchSupernet(), FineTuneFront(), Finish(unless_fine_tuned)
 PRETRAINED = {
-    "pdnas": Method((FineTuneOriginal(), TrainAndShrink(), *_INSIDE_A_MODEL)),
-    "spos": Method((FineTuneOriginal(), TrainSupernet(), *_INSIDE_A_MODEL)),
+    "pdnas": Method((ChooseRecipe(), FineTuneOriginal(), TrainAndShrink(), *_INSIDE_A_MODEL)),
+    "spos": Method((ChooseRecipe(), FineTuneOriginal(), TrainSupernet(), *_INSIDE_A_MODEL)),
 }
 NEW_PRETRAINED_BUDGET = Method((ShrinkAgain(), *_INSIDE_A_MODEL))
 RETRAINING = Method((TrainArchitecture(), Finish(_own_architecture)))
@@ -63,6 +59,6 @@ RETRAINING = Method((TrainArchitecture(), Finish(_own_architecture)))
 def method_of(settings: Settings) -> Method:
     if settings.architecture:
         return RETRAINING
-    if settings.is_pretrained:
+    if settings.is_elastic:
         return NEW_PRETRAINED_BUDGET if settings.origin else PRETRAINED[settings.method]
     return NEW_BUDGET if settings.origin else METHODS[settings.method]

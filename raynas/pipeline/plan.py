@@ -19,15 +19,31 @@ if TYPE_CHECKING:
     from raynas.pipeline.rehearsal import Pace
     from raynas.pipeline.stages.stage import Stage
 
-_SCORING_SHARE = _ORIGINAL_SHARE = 0.3  # of a budget of time
+# Shares of a budget of time. A model that `auto` has chosen needs few cuts, and so a short search.
+_SCORING_SHARE, _BRIEF_SCORING_SHARE = 0.3, 0.1
+# Of what is then left. The second is for an original that is itself the first budget's network.
+_ORIGINAL_SHARE, _FINAL_ORIGINAL_SHARE = 0.3, 0.55
+_FINALISTS_SHARE = 0.08  # at least
+_FEWEST_STEPS = 30  # of an original, below which it learns next to nothing
+_CLOSING_SECONDS = 3.0
+_CLOSE = 1.1  # a latency table may be so far off
 _DECENT_EPOCHS = 3  # of the supernet, which are worth more than a long list of finalists
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`closing` is the time to keep for the end of the run, in seconds."""
+
     settings: Settings
     stages: "tuple[Stage, ...]"
     inputs: Inputs
+    closing: float = _CLOSING_SECONDS
+
+    @property
+    def original_fits(self) -> bool:
+        """Whether the whole model of an elastic space meets the limits, or comes close to it."""
+        feasible = self.inputs.feasible
+        return bool((feasible.largest <= _CLOSE * feasible.bounds).all())
 
     @property
     def steps(self) -> int:
@@ -48,21 +64,25 @@ class Plan:
         for stage in self.stages:
             for work, spent in stage.estimate(self, pace).items():
                 seconds[work] += float(spent)
+        if (time := self.settings.time) and self.settings.is_elastic:
+            seconds["confirming"] = max(AIM * time - sum(seconds.values()), 0)
         return seconds
 
     def describe(self) -> str:
         settings, examples, parts = self.settings, self.inputs.examples, []
         confirm, supernet = settings.confirm, settings.supernet_training(examples)
         if settings.first_step(examples) and not settings.origin:
-            parts.append(f"{settings.elastic.original_epochs} epochs of the original")
-        if self.steps and supernet is settings.training:
+            parts.append(f"{settings.elastic.original_epochs:.3g} epochs of the original")
+        if self.steps and (settings.architecture or not settings.is_elastic):
             parts.append(f"{supernet.epochs} epochs")
         elif self.steps:
             parts.append(f"{supernet.steps(examples):,} steps of the supernet")
         if self.paths:
             parts.append(f"{self.paths:,} paths to score")
-        if confirm.trainings:
-            count, more = confirm.trainings + confirm.random, " or more" * settings.is_pretrained
+        if confirm.trainings and settings.is_elastic and settings.time:
+            parts.append("and the rest of the time for the finalists")
+        elif confirm.trainings:
+            count, more = confirm.trainings + confirm.random, " or more" * settings.is_elastic
             parts.append(f"up to {count} finalists of {confirm.epochs:g}{more} epochs")
         return ", ".join(parts)
 
@@ -109,11 +129,13 @@ def _for_the_devices(draft: Plan, abilities: Abilities) -> dict[str, Any]:
 def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "Pace") -> Plan:
     """Return the plan that fills `settings.time`.
 
-    It has fewer paths, and fewer epochs of a pretrained original, if they would take much of the
-    time. Then it has as many epochs as fit. If few epochs do, it has fewer finalists.
+    It has fewer paths if they would take much of the time. Then it has as many epochs as fit. If
+    few epochs do, it has fewer finalists.
     """
     assert settings.time
     budget, is_fixed = AIM * settings.time, not planned(settings).steps
+    if settings.is_elastic:
+        return _inside_a_model(settings, planned, pace)
 
     def with_epochs(epochs: int) -> Plan:
         return planned(settings if is_fixed else settings.changed({"training.epochs": epochs}))
@@ -125,37 +147,55 @@ def fit_to_time(settings: Settings, planned: Callable[[Settings], Plan], pace: "
     if excess > 1:
         settings = settings.changed(_fewer_paths(settings, excess))
     per_epoch = max(planned(settings).inputs.examples // settings.training.batch, 1)
-    if settings.first_step(planned(settings).inputs.examples) and not settings.origin:
-        most = max(int(_ORIGINAL_SHARE * budget / (per_epoch * pace.original[0])), 1)
-        most = min(most, settings.elastic.original_epochs)
-        settings = settings.changed({"elastic.original_epochs": most})
     least = math.ceil((settings.shrinking.stages + 1) / per_epoch)
-    can_drop = not settings.is_pretrained  # there, the finalists are the whole front
-    while (
-        total(max(least, _DECENT_EPOCHS) if can_drop and settings.confirm.trainings > 2 else least)
-        > budget
-    ):
+    while total(max(least, _DECENT_EPOCHS) if settings.confirm.trainings > 2 else least) > budget:
         trainings, random = settings.confirm.trainings, settings.confirm.random
-        if not (trainings and can_drop):
-            other = "the scale" if can_drop else "elastic.budgets"
-            raise RaynasError(
-                f"time={format_duration(budget / AIM)} is too short: the least that this run can "
-                f"take is about {format_duration(total(least) / AIM)}; raise it, or lower "
-                f"data.size or {other}"
-            )
+        if not trainings:
+            raise too_short(budget / AIM, total(least) / AIM, "data.size or the scale")
         fewer = {"trainings": trainings - 1, "random": min(random, trainings // 4)}
         settings = settings.changed({"confirm": fewer})
     epochs = range(least, least + 1 if is_fixed else 10**5)
-    plan = with_epochs(epochs[bisect_right(epochs, budget, key=total) - 1])
-    if can_drop or settings.confirm.epochs or not settings.confirm.trainings:
-        return plan
+    return with_epochs(epochs[bisect_right(epochs, budget, key=total) - 1])
 
-    def with_tenths(tenths: int) -> Plan:  # fine-tuning has few epochs, so each is a large part
-        return planned(plan.settings.changed({"confirm.epochs": tenths / 10}))
 
-    tenths = range(10 * plan.settings.training.epochs, 20 * plan.settings.training.epochs + 1)
-    fitting = bisect_right(tenths, budget, key=lambda x: sum(with_tenths(x).seconds(pace).values()))
-    return with_tenths(tenths[max(fitting - 1, 0)])
+def _inside_a_model(settings: Settings, planned: Callable[[Settings], Plan], pace: "Pace") -> Plan:
+    """Return the plan with a share for each early stage. The finalists then follow the clock."""
+    assert settings.time
+    plan, time, (step, scoring) = planned(settings), settings.time, pace.original
+    examples, budget = plan.inputs.examples, max(AIM * time - pace.start, 1)
+    share = _BRIEF_SCORING_SHARE if settings.has_baseline else _SCORING_SHARE
+    if (excess := plan.seconds(pace)["scoring"] / (share * budget)) > 1:
+        settings = settings.changed(_fewer_paths(settings, excess))
+    if not settings.origin:
+        most = share / 2 * budget / step / settings.training.steps(examples)
+        settings = settings.changed(
+            {"elastic.supernet_share": min(most, settings.elastic.supernet_share)}
+        )
+
+    def with_steps(steps: int) -> Plan:
+        epochs = steps / max(examples // settings.training.batch, 1)
+        fewer = {"elastic.original_epochs": min(epochs, settings.elastic.original_epochs)}
+        return planned(settings if settings.origin else settings.changed(fewer))
+
+    def left(steps: int) -> float:
+        return with_steps(steps).seconds(pace)["confirming"]
+
+    if (spare := left(_FEWEST_STEPS)) < _FINALISTS_SHARE * time:
+        others = with_steps(_FEWEST_STEPS).seconds(pace) | {"confirming": 0}
+        least = sum(others.values()) / (AIM - _FINALISTS_SHARE)
+        raise too_short(time, least, "the limits or data.size")
+    is_final = settings.has_baseline and plan.original_fits
+    kept = spare * (1 - (_FINAL_ORIGINAL_SHARE if is_final else _ORIGINAL_SHARE))
+    steps = range(_FEWEST_STEPS, _FEWEST_STEPS + math.ceil(spare / step))
+    count = bisect_right(steps, -kept, key=lambda x: -left(x))
+    return replace(with_steps(steps[count - 1]), closing=_CLOSING_SECONDS + scoring)
+
+
+def too_short(time: float, least: float, lower: str = "") -> RaynasError:
+    return RaynasError(
+        f"time={format_duration(time)} is too short: the least that this run can take is about "
+        f"{format_duration(least)}; raise it{f', or lower {lower}' if lower else ''}"
+    )
 
 
 def _fewer_paths(settings: Settings, factor: float) -> dict[str, int]:

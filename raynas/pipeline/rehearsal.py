@@ -18,6 +18,7 @@ from raynas.space.shrunk import Shrunk
 from raynas.space.space import as_paths
 
 _SECONDS = 1.5  # of each warm-up and each timing
+_SCORING_PACE = 0.3  # of a batch on a usual path, beside a step of the original
 _LONGEST_TRIAL = 10  # seconds of a whole finalist's training that a dry run will wait for
 
 
@@ -35,13 +36,18 @@ class Pace:
         self.start, self.trainers = start, len(workers.trainers)
         self.actors = self.trainers + max(plan.settings.cluster.most_evaluators(self.trainers), 0)
         self.teaching, training = 0.0, plan.settings.training
-        if training.distillation and (plan.settings.teacher or plan.settings.is_pretrained):
+        # Where the finalists follow the clock, they make up for a rough estimate.
+        self._is_rough = bool(plan.settings.is_elastic and plan.settings.time)
+        has_teacher = plan.settings.teacher or plan.settings.is_elastic
+        if training.distillation and has_teacher and not self._is_rough:
             everywhere = [self._feasible.space.widest] * self.trainers
             self.teaching = max(workers.on_trainers(TimeTeacher(training), everywhere))
 
     @cached_property
     def step(self) -> float:
         """One step of the supernet."""
+        if self._is_rough:
+            return self.original[0]
         sampling = self._settings.training.sampling
         width = paths_in_a_step(sampling, self._feasible.space)
 
@@ -59,7 +65,12 @@ class Pace:
     @cached_property
     def path(self) -> float:
         """Scoring one path, among neighbours in a generation, with which it shares layers."""
-        population = self._settings.search.population
+        population, scoring = self._settings.search.population, self._settings.scoring
+        if self._is_rough:
+            batches = (
+                scoring.calibration_images + scoring.validation_images
+            ) / self._settings.training.batch
+            return _SCORING_PACE * batches * self.original[0] * self.trainers / self.actors
 
         def score(count: int) -> None:
             generation = sorted(self._feasible.unseen(max(population, count), self._rng, ()))
@@ -79,14 +90,16 @@ class Pace:
         else:
             paths = training_paths("size", 2, feasible, Shrunk(), self._rng)
             paths.append(feasible.largest_path(self._rng))
-        work = TimeAlone(self._settings.training, _SECONDS / 3)
+        settings = self._settings
+        training = settings.original_training if settings.has_baseline else settings.training
+        work = TimeAlone(training.model_copy(update={"epochs": 1}), _SECONDS / 3)
         steps, scorings = np.transpose(self._workers.on_trainers(work, paths))
         return float(np.mean(steps * stretches)), float(np.mean(scorings))
 
     @cached_property
     def original(self) -> tuple[float, float]:
         """One step of a pretrained model as a whole, and scoring it on the validation split."""
-        training = self._settings.training
+        training = self._settings.original_training.model_copy(update={"epochs": 1})
         if not self._settings.teacher:
             training = training.model_copy(update={"distillation": 0})
         work = TimeAlone(training, _SECONDS / 3)

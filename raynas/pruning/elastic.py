@@ -25,7 +25,7 @@ def elastic(
     model: nn.Module,
     example: Any,
     *,
-    resolution: bool = True,
+    resolution: bool | Sequence[int] = True,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> nn.Module:
@@ -38,7 +38,8 @@ def elastic(
 
     Args:
         example: One batch of the model's input: a tensor, or a tuple or a dict of them.
-        resolution: Whether to search lower resolutions too, if the input is an image.
+        resolution: Whether to search lower resolutions too, if the input is an image. Or the
+            heights to search, to which the network scales its images.
         mean, std: By which the model wants images from 0 to 1 normalised. They apply to the images
             that raynas reads, and not to your own loaders. Default: a timm model's own, or none.
     """
@@ -68,7 +69,8 @@ def elastic(
     mean, std = (own.get("mean"), own.get("std")) if mean is None else (mean, std)
     statistics = None if mean is None or std is None else (tuple(mean), tuple(std))
     size = tuple(inputs.shape[2:]) if isinstance(inputs, Tensor) and inputs.ndim == 4 else None
-    vars(network)[RECORD] = Pretrained(statistics, resolution, size)
+    resizes = resolution if isinstance(resolution, bool) else tuple(resolution)
+    vars(network)[RECORD] = Pretrained(statistics, resizes, size)
     vars(network)[REPORT] = {
         f"{place}.width".lstrip("."): x for place, x in cuts.pinned.items()
     } | {dim.key: reason for dim, reason in faults.items()}

@@ -75,7 +75,7 @@ def _search_figures(result: Result) -> dict[str, str]:
 
 
 def _confirm_figures(result: Result) -> dict[str, str]:
-    if result.settings.is_pretrained or not (eligible := result.eligible()):
+    if result.settings.is_elastic or not (eligible := result.eligible()):
         return {}
     leader = leader_of(eligible)
     baselines = [r for r in result.finalists if r.role in ("supernet", "largest", "random")]

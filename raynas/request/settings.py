@@ -1,5 +1,6 @@
 """The settings of a search, which the command line, YAML files and Python all fill."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -20,7 +22,7 @@ from raynas.darts.trainer import DartsSettings
 from raynas.data.sources import KINDS, DataSettings
 from raynas.discriminator.discriminator import DiscriminatorSettings
 from raynas.discriminator.shrinker import Rule, ShrinkingSettings
-from raynas.engine.latency import LatencySettings
+from raynas.engine.runtimes import LatencySettings
 from raynas.engine.scorer import ScoringSettings
 from raynas.engine.trainer import TrainingSettings
 from raynas.errors import RaynasError, suggest
@@ -30,6 +32,7 @@ from raynas.schema import Section, validated
 from raynas.space.limits import Limits
 from raynas.space.space import COSTS, LATENCY, Architecture
 
+AUTO = "auto"  # the space that is chosen for the data and the limits
 OBJECTIVES = ("score", *COSTS, LATENCY)
 TARGETS = {  # what each built-in task reads as its targets
     "classification": "classes",
@@ -88,12 +91,29 @@ class ConfirmSettings(Section):
 
 
 class ElasticSettings(Section):
-    original_epochs: NonNegativeInt = 3
-    """Of fine-tuning the whole pretrained model first. Give 0 if it is trained for this task."""
-    supernet_share: PositiveFloat = 0.25
+    original_epochs: NonNegativeInt | NonNegativeFloat = 3
+    """Of training the whole model first. Give 0 if it is trained for this task."""
+    recipes: list[dict[str, JsonValue]] = Field(default_factory=list)
+    """Changes to `training` for that, as `[{"ramp": 0.1}]`. Short trials choose among several."""
+    supernet_share: NonNegativeFloat = 0.25
     """The supernet's steps, as a share of `training.epochs`. It only has to rank paths."""
     budgets: PositiveInt | None = None
     """The networks to search and fine-tune, each at half the cost of the one before. Default: 4."""
+    rivals: PositiveInt = 1
+    """The finalists of the first budget, with the baseline. Successive halving leaves one."""
+    refit: bool = False
+    """End each network's training with a fit that also uses the validation images."""
+
+    @field_validator("recipes", mode="before")
+    @classmethod
+    def _from_json(cls, recipes: Any) -> Any:
+        return json.loads(recipes) if isinstance(recipes, str) else recipes
+
+    @field_validator("recipes")
+    @classmethod
+    def _typed(cls, recipes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        typed = (validated(TrainingSettings, x, "elastic.recipes.") for x in recipes)
+        return [x.model_dump(mode="json", exclude_unset=True) for x in typed]
 
 
 class SearchSettings(Section):
@@ -111,8 +131,10 @@ class Settings(Section):
     data: DataSettings
     task: Annotated[str, BeforeValidator(_by_path)] | None = None
     """`classification` (default), `regression`, `multilabel`, `segmentation` or `file.py:task`."""
-    space: str | None = "nasbench-macro"
-    """A built-in space, `timm:NAME`, or your `file.py:function`. For segmentation, `unet`."""
+    space: str | None = AUTO
+    """`auto`, a built-in space, `timm:NAME`, or your `file.py:function`."""
+    pretrained: bool = True
+    """Whether `auto` and `timm:NAME` start from published weights."""
     scale: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments of the space's function, such as `width`."""
     method: Literal[
@@ -197,27 +219,36 @@ class Settings(Section):
         return {objective_name(entry): entry for entry in self.objectives if ":" in entry}
 
     @property
-    def is_pretrained(self) -> bool:
-        """Whether the space is from `raynas.elastic`, once the run's inputs have been read."""
+    def is_elastic(self) -> bool:
+        """Whether the space is inside one model, once the run's inputs have been read."""
         return self.elastic.budgets is not None
 
     @property
     def original_training(self) -> TrainingSettings:
-        """How a pretrained model is fine-tuned as a whole, before the search."""
-        return self.training.model_copy(update={"epochs": self.elastic.original_epochs})
+        """How a model is trained as a whole, before the search."""
+        changes = next(iter(self.elastic.recipes), {})
+        training = TrainingSettings.model_validate(self.training.model_dump() | changes)
+        return training.model_copy(update={"epochs": self.elastic.original_epochs})
 
     def supernet_training(self, examples: int) -> TrainingSettings:
-        """Return how the trainers train together, once any original is fine-tuned."""
+        """Return how the trainers train together, once any original is trained."""
         training = self.training
-        if not self.is_pretrained or self.architecture:
+        if not self.is_elastic:
             return training
-        least = (self.shrinking.stages + 1) / training.steps(examples)
-        epochs = max(self.elastic.supernet_share, least) * training.epochs
-        return training.model_copy(update={"epochs": epochs})
+        changes: dict[str, Any] = {"freeze_norms": False}  # no path has its own statistics there
+        if not self.architecture:
+            least = (self.shrinking.stages + 1) / training.steps(examples)
+            changes["epochs"] = max(self.elastic.supernet_share, least) * training.epochs
+        return training.model_copy(update=changes)
 
     def first_step(self, examples: int) -> int:
         """Return the step at which the supernet's own training begins."""
-        return self.original_training.steps(examples) if self.is_pretrained else 0
+        return self.original_training.steps(examples) if self.is_elastic else 0
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether the uncut model is among the finalists, and the first budget gets most time."""
+        return self.elastic.rivals > 1
 
     @property
     def needs_latency(self) -> bool:
@@ -295,7 +326,7 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
         raise RaynasError(f"no data was given: name {KINDS}")
     if targets := TARGETS.get(str(values.get("task"))):
         values = merged(values, {"data.targets": targets})
-    if targets == "masks" and "space" not in values:
+    if targets == "masks" and values.get("space", AUTO) == AUTO:
         values["space"] = "unet"
     settings = validated(Settings, _with_metric(values))
     if isinstance(asked, Mapping) and "trainings" not in asked:

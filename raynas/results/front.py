@@ -49,7 +49,7 @@ def read_front(run: Run, settings: Settings) -> list[Row]:
     # Up to format 2, a run has only its scores on the validation subset.
     files = [manifest.rescored] if manifest.rescored else manifest.evaluations
     inherited = [row for row in tables.inherited(run, files) if row.step == manifest.step]
-    rows = [*inherited, *(row for row in tables.finalists(run) if row.file)]
+    rows = [*inherited, *(row for row in tables.finalists(run) if not row.stopped)]
     if not rows:
         raise RaynasError("every finalist diverged; lower training.learning_rate")
     if not (front := front_of(rows, settings, manifest.timings)):
@@ -60,7 +60,7 @@ def read_front(run: Run, settings: Settings) -> list[Row]:
 
 def weights_kind(row: Row, settings: Settings) -> str:
     if isinstance(row, Finalist):
-        return "fine-tuned" if row.role == "budget" else "confirmed"
+        return "fine-tuned" if row.role in ("budget", "baseline") else "confirmed"
     return "retrained" if settings.architecture else "inherited"
 
 

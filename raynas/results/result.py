@@ -54,7 +54,7 @@ class Network:
 
     Attributes:
         weights: "inherited" from the supernet, "confirmed" in a short training, "fine-tuned" from
-            a pretrained supernet, or "retrained".
+            a trained model, or "retrained".
         latency: In milliseconds, by the table.
         measured_latency: Of the whole network, if the table is this machine's.
         objectives: The values of the user's own.
@@ -123,7 +123,7 @@ class Result:
         self.metric, self.decoded = manifest.metric, manifest.decoded
         self.classes, self.shape = manifest.classes, manifest.shape
         self._tables = Tables(self.metric, list(self.settings.user_objectives))
-        self.finalists = self._tables.finalists(run)
+        self.finalists = list({row.key: row for row in self._tables.finalists(run)}.values())
         self.front = list(map(self._network, read_front(run, self.settings)))
 
     @cached_property
@@ -209,7 +209,7 @@ class Result:
     def eligible(self) -> list[Finalist]:
         """Return the finalists that ran to the end, and were not timed over the latency limit."""
         limit, timings = self.settings.limits.latency or math.inf, self.run.manifest.timings
-        return [row for row in self.finalists if row.file and timings.get(row.key, 0) <= limit]
+        return [x for x in self.finalists if not x.stopped and timings.get(x.key, 0) <= limit]
 
     def scorer(self, device: str = "cpu") -> Scorer:
         """Return what scores any path of `supernet.space` as the search did."""

@@ -5,8 +5,10 @@ import math
 from raynas.results.result import Result
 from raynas.scores import MetricInfo, Score
 from raynas.searchers.judging import at_the_end_of, clearly_above, leader_of, trust_in_supernet
+from raynas.space.limits import format_quantity
 from raynas.store.rows import Finalist
 from raynas.store.run import Original
+from raynas.supernet.pretrained import RESOLUTION
 
 ROLES = {
     "supernet": "the supernet's pick",
@@ -15,7 +17,8 @@ ROLES = {
     "decoded": "among the most probable",
     "probe": "drawn at random",
     "random": "random, of the best finalist's size",
-    "budget": "the best within its budget",
+    "budget": "among the best within its budget",
+    "baseline": "the baseline, with nothing cut",
 }
 _TRUST = {
     "misled": "The supernet was not to be trusted: trained alone, its pick fell clearly behind.",
@@ -28,7 +31,9 @@ _TRUST = {
 def verdicts(result: Result) -> list[str]:
     best, metric, manifest = result.best, result.metric, result.best.source.run.manifest
     text = f"The best is {result.name_of(best)}, with {metric.title} of {metric.format(best.score)}"
-    text += " on the validation split"
+    text += (
+        " on the validation split" + " (before its final fit)" * best.source.settings.elastic.refit
+    )
     # The test score decides on guessing, since the validation score is the best of many.
     split, score = "validation", best.row.score
     if manifest.test_score is not None:
@@ -45,9 +50,33 @@ def verdicts(result: Result) -> list[str]:
             f"That is no better than guessing, which scores {guessing} on the {split} split. Check "
             "the labels, or give it more data or more time.",
         ]
+    if baseline := next((row for row in result.finalists if row.role == "baseline"), None):
+        return [*lines, _against_the_baseline(result, baseline)]
     if manifest.original:
         return [*lines, _against_the_original(result, manifest.original)]
     return lines if result.settings.architecture else lines + _on_the_finalists(result)
+
+
+def _against_the_baseline(result: Result, baseline: Finalist) -> str:
+    best, metric, shortlist = result.best, result.metric, result.run.manifest.shortlist
+    model = shortlist[0].name if shortlist else result.settings.space or "the model"
+    height = baseline.architecture.get(RESOLUTION)
+    name = (
+        f"the baseline, {model.partition(' at ')[0]} with nothing cut "
+        f"({f'{height} pixels high, ' if height else ''}"
+        f"{format_quantity(baseline.costs['macs'])} MACs)"
+    )
+    if best.row.key == baseline.key:
+        return f"The search gained nothing over {name}, which is itself the best network."
+    own, other = best.row.score, baseline.score
+    gap = metric.format_gap(
+        abs(own.merit - other.merit), math.hypot(own.standard_error, other.standard_error)
+    )
+    size = f"with {best.macs / baseline.costs['macs']:.0%} of its MACs"
+    if clearly_above(own, other):
+        return f"The search gained {gap} over {name}, {size}."
+    side = "ahead" if own.merit > other.merit else "behind"
+    return f"The search gained nothing beyond noise over {name}: it is {gap} {side}, {size}."
 
 
 def _against_the_original(result: Result, original: Original) -> str:

@@ -28,6 +28,16 @@ def leader_of(finalists: Sequence[Finalist]) -> Finalist:
     return max(finalists, key=lambda row: (not row.stopped, row.score.merit, -row.score.loss))
 
 
+def soundest(scores: Sequence[Score]) -> int:
+    """Return the place of the lowest loss among the scores within a standard error of the best.
+
+    On a few hundred examples, a loss is far steadier than an accuracy.
+    """
+    best = max(scores, key=lambda score: score.merit)
+    floor = best.merit - best.standard_error
+    return min(range(len(scores)), key=lambda i: (scores[i].merit < floor, scores[i].loss))
+
+
 def at_the_end_of(first: Finalist, second: Finalist) -> Score:
     """Return the score that `first` had when `second` ended, which if it was stopped is early."""
     return first.score._replace(merit=first.early_merit) if second.stopped else first.score

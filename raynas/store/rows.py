@@ -11,7 +11,7 @@ from raynas.scores import MetricInfo, Score
 from raynas.space.space import COSTS, LATENCY, Architecture
 from raynas.store.run import Run
 
-Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random", "budget"]
+Role = Literal["supernet", "largest", "guided", "decoded", "probe", "random", "budget", "baseline"]
 
 # The names that a user's objective cannot have.
 COLUMNS = (
@@ -44,11 +44,14 @@ class Inherited(Row):
 
 @dataclass(frozen=True)
 class Finalist(Row):
-    """A network that was trained alone. Its weights are in `file`, unless it was `stopped`."""
+    """A network that was trained alone. If it was `stopped`, it is not fit for use.
+
+    Successive halving gives a network a row for each of its trainings, with the weights so far.
+    """
 
     role: Role
     supernet_merit: float | None
-    early_merit: float  # after a third of its steps
+    early_merit: float  # after a third of its steps, or its first rung
     stopped: bool
     file: str | None
 

@@ -52,6 +52,16 @@ class Original(BaseModel):
     damage: Guesses  # from which the discriminator starts
 
 
+class Candidate(BaseModel):
+    """An uncut network that `auto` tried, with its `error` in the trial: the lower the better."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    name: str
+    macs: int
+    error: float | None  # or None if it had no rival
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -70,6 +80,9 @@ class Manifest(BaseModel):
     step: int = 0  # the checkpoint's
     spare_checkpoint: FileName | None = None  # the one before, in case the latest is damaged
     space_outputs: FileName | None = None  # by which a changed space is noticed
+    shortlist: list[Candidate] = []  # from which `auto` chose the space, the best first
+    licence: str | None = None  # of the published weights that it started from
+    is_prepared: bool = False  # whether the original's classifier is fitted and its recipe chosen
     original: Original | None = None
     evaluations: list[FileName] = []
     stages: list[dict[str, float]] = []  # of shrinking

@@ -1,6 +1,8 @@
-"""The parts of a network that its author put in evaluation mode, and that stay so in training."""
+"""The parts of a network that stay in evaluation mode, or keep their weights, in training."""
 
 from torch import nn
+
+from raynas.private.torch import BatchNorm
 
 _MARK = "raynas_frozen"
 
@@ -20,6 +22,22 @@ def mark_frozen(network: nn.Module) -> nn.Module:
     for part in [*frozen, *(part for part in network.modules() if not part.training)]:
         setattr(part, _MARK, True)
     return set_training(network)
+
+
+def freeze_norms(network: nn.Module) -> None:
+    """Make each batch norm keep its statistics from now on. Its scale and shift still learn."""
+    for norm in network.modules():
+        if isinstance(norm, BatchNorm):
+            setattr(norm, _MARK, True)
+
+
+def freeze_first(network: nn.Module, share: float) -> None:
+    """Stop the first parameters from learning, up to this share of all of them."""
+    left = share * sum(weight.numel() for weight in network.parameters())
+    for weight in network.parameters():
+        if (left := left - weight.numel()) < 0:
+            return
+        weight.requires_grad_(False)
 
 
 def is_frozen(module: nn.Module) -> bool:

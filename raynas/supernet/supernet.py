@@ -138,7 +138,8 @@ class Supernet(nn.Module):
         record, layers = pretrained_of(self.network), dict[str, nn.Module]()
         self.pretrained, self.stays_whole = bool(record), dict(vars(self.network).get(REPORT, {}))
         if record and record.resizes:
-            layers, reason = resizers(self.network, self.example)
+            heights = () if record.resizes is True else record.resizes
+            layers, reason = resizers(self.network, self.example, heights)
             self.stays_whole |= {RESOLUTION: reason} if reason else {}
         self.resize, self.restore = layers.get("resize"), layers.get("restore")
         if record and self.normalize:
@@ -201,7 +202,7 @@ class Supernet(nn.Module):
         with taking(self._values(path)):
             fixed = copier(self, twins, special)
             parts = OrderedDict((name, fixed(part)) for name, part in self.parts().items())
-            if self.resize and all(d.value == d.values[-1] for d in dims_in(self.resize)):
+            if self.resize and self.resize.size == tuple(self.example.form["shape"][1:]):
                 parts = OrderedDict(p for p in parts.items() if p[0] not in ("resize", "restore"))
         for mark in (RECORD, REPORT) if self.pretrained else ():
             del vars(parts["network"])[mark]

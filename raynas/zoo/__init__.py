@@ -30,10 +30,7 @@ def create(
             dict, which may also be another program's with the same layers in the same order.
     """
     model = model_named(name)
-    try:
-        network = model.build(classes)
-    except ModuleNotFoundError as error:
-        raise RaynasError(f"{name} needs {error.name}: pip install timm") from None
+    network = model.build(classes)
     if weights is True:
         if not model.hub:
             raise RaynasError(f"the model hub has no weights for {name}; give a file")

@@ -105,7 +105,7 @@ class Confirmation:
             # The first two are the baselines. Later ones leave time for the random paths.
             if self._is_too_late(paths, confirm.random if len(results) > 1 else 0):
                 break
-            self.train(paths, list(map(finalists.role, paths)))
+            self._train(paths, list(map(finalists.role, paths)))
             finalists.tell(paths, -np.array([[self._expected(results[path])] for path in paths]))
             leader = leader_of(list(results.values()))
             can_end = confirm.stop_early and len(results) > 1
@@ -113,7 +113,7 @@ class Confirmation:
                 break
         peers = finalists.peers(search.space.path(leader.architecture), confirm.random)
         if not self._is_too_late(peers):
-            self.train(peers, ["random"] * len(peers))
+            self._train(peers, ["random"] * len(peers))
         search.display.reach(CONFIRMING, len(results), len(results))
 
     def _is_too_late(self, paths: Sequence[SpacePath], others: int = 0) -> bool:
@@ -126,9 +126,7 @@ class Confirmation:
         each = seconds["confirming"] / len(self._results)
         return sum(seconds.values()) + (new + others) * each > AIM * self._settings.time
 
-    def train(
-        self, paths: Sequence[SpacePath], roles: Sequence[Role], stretches: Sequence[float] = ()
-    ) -> None:
+    def _train(self, paths: Sequence[SpacePath], roles: Sequence[Role]) -> None:
         """Train one round of paths side by side, unless the run has recorded them."""
         settings, search, recorded = self._settings, self._search, self._record.finalists
         # The median rule. The first two are the baselines, and always run to the end.
@@ -139,7 +137,6 @@ class Confirmation:
             settings.seed,
             bar=float(np.median(earlier)) if can_stop else -math.inf,
             weights=search.workers.weights if self._record.evaluations else None,
-            stretches=dict(zip(paths, stretches, strict=False)),
         )
         for arrived in search.workers.pool.map(work, [p for p in paths if p not in recorded]):
             for path, (trial, inherited) in arrived.items():

@@ -60,11 +60,10 @@ class Finish(Stage):
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
         front = _USUAL_FRONT if len(plan.settings.objectives) > 1 else 1
-        inherits = plan.paths and not (
-            plan.settings.is_pretrained and plan.settings.confirm.trainings
-        )
+        inherits = plan.paths and not (plan.settings.is_elastic and plan.settings.confirm.trainings)
         networks = 2 + (front / pace.trainers if inherits else 0)
-        return {"starting and finishing": _WRITING_SECONDS + networks * pace.alone[1]}
+        _, scoring = pace.original if plan.settings.is_elastic else pace.alone
+        return {"starting and finishing": _WRITING_SECONDS + networks * scoring}
 
     def _time_networks(self, search: Search) -> None:
         """Measure the latency of the finalists, of the front, and of what gives way on it."""

@@ -1,27 +1,101 @@
-"""The stages that a search inside a pretrained model has before and after PDNAS's."""
+"""The stages that a search inside one model has before PDNAS's."""
 
-import json
-import math
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from raynas.engine.work import PrepareOriginal
-from raynas.pipeline.display import CONFIRMING
+from raynas.engine.device import Arrays
+from raynas.engine.fine_tuning import Course, FineTune, FitClassifier, PrepareOriginal, TryMirrors
+from raynas.errors import RaynasError
+from raynas.inputs.spaces import is_published
 from raynas.pipeline.plan import Plan
 from raynas.pipeline.rehearsal import Pace
-from raynas.pipeline.stages.confirm import Confirmation
-from raynas.pipeline.stages.finish import searched_front
 from raynas.pipeline.stages.stage import Search, Stage
 from raynas.pipeline.stages.supernet import shrink
-from raynas.seeds import stream
-from raynas.space.ladder import Ladder
+from raynas.searchers.judging import soundest
 from raynas.space.limits import format_quantity
-from raynas.space.space import LATENCY, SpacePath, as_paths
 from raynas.store.run import Original, put_arrays
 
-_RETIMINGS, _MARGIN = 5, 0.97  # of a path that is measured over the latency limit
 _SORTING_STEPS = 8  # of the original, which take about as long as sorting its channels
+_FITTING_STEPS = 16  # and as fitting a classifier
+_TRIAL_STEPS = 30, 150  # the fewest and the most, of a sixth of the original's
+
+
+class ChooseRecipe(Stage):
+    """Fits a new classifier, and lets short trials settle what the recipe has left open.
+
+    The original goes on from the weights of the best trial.
+    """
+
+    def run(self, search: Search) -> None:
+        settings, widest = search.settings, search.space.widest
+        if search.step or search.run.manifest.is_prepared:
+            return
+        search.begin("choosing the recipe", "training")
+        workers, weights = search.workers, search.workers.weights
+        if _has_new_classifier(search.plan):
+            [state] = workers.on_trainers(FitClassifier(weights), [widest])
+            weights = workers.share(0, state)
+        scores, states, recipes = [], [], _recipes(search.plan)
+        course = Course(_trial_epochs(search.plan), None, None)
+        for recipe in recipes:
+            training = settings.changed({"elastic.recipes": [recipe]}).original_training
+            work = FineTune(training, settings.seed + 1, weights, {widest: course})
+            [(score, trained)] = workers.on_trainers(work, [widest])
+            scores.append(score)
+            states.append(trained)
+        if recipes:
+            best = soundest([score for score in scores if score])
+            if (trained := states[best]) is None:
+                raise RaynasError("training diverged at once; lower training.learning_rate")
+            weights = workers.share(0, _for_the_supernet(trained, weights.fetch()))
+            settings = settings.changed({"elastic.recipes": [recipes[best]]})
+        if settings.training.flip == "auto":
+            [flips] = workers.on_trainers(TryMirrors(weights), [widest])
+            settings = settings.changed({"training.flip": flips})
+        search.settings, search.plan = settings, replace(search.plan, settings=settings)
+        search.record.commit(
+            is_prepared=True,
+            settings=settings.model_dump(mode="json"),
+            checkpoint=put_arrays(search.run.folder, "checkpoints", weights.fetch()),
+        )
+        if recipes:
+            search.display.recipe(settings.original_training)
+        search.configure()
+
+    def check(self, draft: Plan) -> None:
+        if draft.settings.training.flip == "auto" and draft.settings.task == "segmentation":
+            raise RaynasError("training.flip=auto is not for masks; give true or false")
+
+    def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
+        (step, scoring), trials = pace.original, len(_recipes(plan))
+        steps = trials * _trial_epochs(plan) * _steps_in_an_epoch(plan)
+        steps += _FITTING_STEPS * _has_new_classifier(plan)
+        return {"training": steps * step * pace.trainers + trials * scoring}
+
+
+def _has_new_classifier(plan: Plan) -> bool:
+    return is_published(plan.settings.space) and plan.settings.pretrained
+
+
+def _recipes(plan: Plan) -> list[dict[str, Any]]:
+    """Return the recipes that need a trial."""
+    recipes = plan.settings.elastic.recipes or [{}]
+    return recipes if len(recipes) > 1 or plan.settings.training.flip == "auto" else []
+
+
+def _steps_in_an_epoch(plan: Plan) -> int:
+    return max(plan.inputs.examples // plan.settings.training.batch, 1)
+
+
+def _trial_epochs(plan: Plan) -> float:
+    steps, (fewest, most) = plan.settings.first_step(plan.inputs.examples), _TRIAL_STEPS
+    return min(max(steps // 6, fewest), most) / _steps_in_an_epoch(plan) if steps else 0
+
+
+def _for_the_supernet(own: Arrays, supernet: Arrays) -> Arrays:
+    """Return the widest path's weights under the supernet's names."""
+    prefix = "" if own.keys() == supernet.keys() else "network."
+    return {prefix + name: array for name, array in own.items()}
 
 
 class FineTuneOriginal(Stage):
@@ -30,10 +104,11 @@ class FineTuneOriginal(Stage):
     def run(self, search: Search) -> None:
         if search.run.manifest.original:
             return
-        search.begin("fine-tuning the original", "training")
+        search.begin("training the original", "training")
         space, metric, folder = search.space, search.record.metric, search.run.folder
         search.train(0, [space.widest] * self.steps(search.plan))
-        work = PrepareOriginal(search.workers.weights)
+        was_trained = search.settings.pretrained and not _has_new_classifier(search.plan)
+        work = PrepareOriginal(search.workers.weights, was_trained)
         [(score, weights, damage)] = search.workers.on_trainers(work, [space.widest])
         original = Original(
             file=put_arrays(folder, "originals", weights),
@@ -71,62 +146,3 @@ class ShrinkAgain(Stage):
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
         return {}
-
-
-class FineTuneFront(Stage):
-    """Fine-tunes the most promising path within each budget, from the supernet's weights."""
-
-    def run(self, search: Search) -> None:
-        if count := search.settings.confirm.trainings:
-            search.begin("fine-tuning the front", "confirming")
-            paths = [_within_latency(search, path) for path in _picks(search)[:count]]
-            paths = list(dict.fromkeys(paths))
-            search.display.reach(CONFIRMING, 0, len(paths))
-            ladder = search.feasible
-            assert isinstance(ladder, Ladder)
-            stretches = ladder.stretches[ladder.bands(paths)].tolist()
-            Confirmation(search).train(paths, ["budget"] * len(paths), stretches)
-
-    def decide(self, draft: Plan) -> dict[str, Any]:
-        return {"confirm.epochs": draft.settings.confirm.epochs or draft.settings.training.epochs}
-
-    def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
-        confirm, ladder = plan.settings.confirm, plan.inputs.feasible
-        assert isinstance(ladder, Ladder)
-        short = plan.settings.training.model_copy(update={"epochs": confirm.epochs})
-        step, scoring = pace.alone
-        rounds = math.ceil(min(confirm.trainings, len(ladder.budgets)) / pace.actors)
-        return {"confirming": rounds * (short.steps(plan.inputs.examples) * step + scoring)}
-
-
-def unless_fine_tuned(search: Search) -> list[SpacePath]:
-    """Return the paths that reach the front with inherited weights."""
-    return [] if search.settings.confirm.trainings else searched_front(search)
-
-
-def _picks(search: Search) -> list[SpacePath]:
-    """Return, for each budget, the best path that lies between it and the next."""
-    scores = search.record.scores[search.step]
-    ranked = sorted(scores, key=lambda path: (-scores[path].promise, scores[path].loss, path))
-    assert isinstance(search.feasible, Ladder)
-    return [ranked[i] for i in np.unique(search.feasible.bands(ranked), return_index=True)[1]]
-
-
-def _within_latency(search: Search, path: SpacePath) -> SpacePath:
-    """Return the path, narrowed until it is measured within the latency limit.
-
-    The table is only a model, and a path that is searched up to a limit is often just over it.
-    """
-    table, limit, space = search.plan.inputs.latency, search.settings.limits.latency, search.space
-    for _ in range(_RETIMINGS if table and limit and table.is_local() else 0):
-        assert table and limit
-        architecture, timings = space.architecture(path), search.run.manifest.timings
-        if (key := json.dumps(architecture)) not in timings:
-            [measured] = table.check(search.plan.inputs.problem.supernet, [architecture])
-            search.record.commit(timings=(timings := timings | {key: measured}))
-        if timings[key] <= limit:
-            break
-        bounds = space.costs(path)[0].astype(float)
-        bounds[space.cost_names.index(LATENCY)] *= _MARGIN * limit / timings[key]
-        [path] = as_paths(space.fitted(space.rows(path), bounds, stream(0, "narrowing")))
-    return path

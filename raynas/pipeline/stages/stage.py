@@ -75,12 +75,12 @@ class Search:
     @property
     def screen(self) -> Shrunk:
         """What random draws must pass. A ladder draws from its shrunk space directly."""
-        return Shrunk() if self.settings.is_pretrained else self.shrunk
+        return Shrunk() if self.settings.is_elastic else self.shrunk
 
     def configure(self) -> None:
         """Set the workers to the run's checkpoint, with that phase's schedule and teacher."""
         settings, run, examples = self.settings, self.run, self.plan.inputs.examples
-        is_whole = settings.is_pretrained and not run.manifest.original
+        is_whole = settings.is_elastic and not run.manifest.original
         training = settings.original_training if is_whole else settings.supernet_training(examples)
         first = 0 if is_whole else settings.first_step(examples)
         course = settings.seed, self.step, run.arrays(run.manifest.checkpoint), first

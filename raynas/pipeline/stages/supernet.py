@@ -130,6 +130,6 @@ def stage_bounds(settings: Settings, examples: int) -> list[int]:
     warmup = min(warmup, steps - shrinking.stages)
     first = settings.first_step(examples) + warmup
     spare, stages = steps - warmup - shrinking.stages, shrinking.stages
-    if settings.is_pretrained:  # early stages are short, so that most steps go to good paths
+    if settings.is_elastic:  # early stages are short, so that most steps go to good paths
         return [first + n + spare * n**2 // stages**2 for n in range(stages + 1)]
     return [first + n + spare * n // stages for n in range(stages + 1)]

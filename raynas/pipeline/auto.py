@@ -1,0 +1,148 @@
+"""`--space auto`: from the data, the limits and the time to a model to search inside."""
+
+import math
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from raynas.cluster import layout
+from raynas.cluster.start import Connection
+from raynas.data.dataset import Outline, load_dataset, outline, reopen_dataset
+from raynas.data.loaders import are_loaders
+from raynas.engine.recipes import FROM_SCRATCH
+from raynas.errors import RaynasError
+from raynas.inputs.candidates import Size, Sizing, Start
+from raynas.inputs.loading import Inputs, Passed, new_inputs
+from raynas.inputs.tasks import built_in_task, user_task
+from raynas.pipeline.display import Display
+from raynas.pipeline.plan import too_short
+from raynas.pipeline.shortlist import Trial
+from raynas.request.settings import Settings
+from raynas.store.run import Candidate
+from raynas.supernet.pretrained import width_at
+from raynas.zoo import timm_models
+from raynas.zoo.convnets import CONVNET
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "data": {"validation": 0.1, "test": 0.1},
+    "elastic": {"rivals": 4, "refit": True, "supernet_share": 0},
+    "training": {"flip": "auto", "schedule": "linear", "distillation": 0.5},
+    "scoring": {"calibration_images": 32, "validation_images": 64},
+    "shrinking": {"stages": 3, "paths": 48},
+    "search": {"evaluations": 48, "population": 16},
+}
+_BUDGETS = 3
+_STARTING, _USUAL_TIME = 30, 600  # seconds; networks are sized for the second if none is given
+# A network's MACs times the images that it trains on in a second, roughly: on a core, and on a GPU.
+_PACES = {"cpu": 7e9, "cuda": 1e12}
+# The images, counting each epoch's, that a network must be able to train on within the time.
+_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 10_000, 24_000, 7
+_FEWEST_MACS = 1e5
+_DESIGN_SHARE, _DESIGN_EPOCHS = 0.03, 4  # designs are tried if each has so many in this share
+_CLEAR_LEAD = 0.97  # the share of the plain ResNet's loss that another design must be under
+_SPARE_PIXELS = 1.25  # times the needed side, above which the images are read again
+
+
+def chosen_inputs(
+    settings: Settings, passed: Passed, connection: Connection, display: Display
+) -> Inputs:
+    """Return the inputs of a search inside the most promising uncut network."""
+    _check(settings, passed)
+    settings, own_task = _with_defaults(settings), user_task(settings, passed.task)
+    found = outline(settings.data, passed.data)
+    can_grow = not connection.open()
+    work = _work(settings, can_grow)
+    sizing = Sizing(settings, found, work / _FINE_TUNING_IMAGES)
+    starts, seconds = _pretrained(sizing, display) if settings.pretrained else [], 0.0
+    if not starts:
+        starts, seconds = _designs(settings, found, work)
+
+    sized = settings.with_defaults("data", {"size": _reading_size(sizing.frame, starts)})
+    data = load_dataset(sized.reading, settings.seed, passed.data)
+    errors: dict[int, float] = {}
+    if len(starts) > 1:
+        trial = Trial(sized, data, own_task or built_in_task(sized, data), seconds)
+        errors = dict(enumerate(trial.errors(starts, sized, can_grow)))
+    handicaps = {0: _CLEAR_LEAD} if seconds else {}
+    order = sorted(errors, key=lambda i: errors[i] * handicaps.get(i, 1)) or [0]
+    shortlist = [
+        Candidate(name=starts[i].name, macs=starts[i].macs, error=errors.get(i)) for i in order
+    ]
+    display.shortlist(shortlist)
+
+    best = starts[order[0]]
+    needed = _reading_size(sizing.frame, [best])
+    if not settings.data.size and _SPARE_PIXELS * needed[0] < data.shape[1]:
+        sized = sized.changed({"data": data.settled() | {"size": needed}})
+        again = reopen_dataset(sized.reading, data.shape[0], data.splits, passed.data)
+        data = replace(again, left_out=data.left_out, notes=data.notes)
+    chosen = {"space": best.space, "scale": best.scale, "pretrained": best.space != CONVNET}
+    return replace(new_inputs(sized.changed(chosen), passed, data), shortlist=shortlist)
+
+
+def _work(settings: Settings, can_grow: bool) -> float:
+    """Return about how many MACs times images one trainer gets through within the run's time."""
+    cluster = layout.resolve(settings.cluster, FROM_SCRATCH["batch"], can_grow=can_grow)
+    cores = math.sqrt(cluster.threads or 1) if cluster.device == "cpu" else 1
+    seconds = settings.time or _USUAL_TIME
+    return _PACES[cluster.device] * cores * max(seconds - _STARTING, seconds / 4)
+
+
+def _pretrained(sizing: Sizing, display: Display) -> list[Start]:
+    """Return the published models to try. Their weights are fetched before any long work."""
+    unsuited = sizing.unsuited()
+    starts = [] if unsuited else sizing.pretrained()
+    if not starts:
+        why = f"suits {unsuited}" if unsuited else "meets the limits and the time"
+        display.say(f"No pretrained model {why}, so the networks are trained from scratch")
+    for start in starts:
+        timm_models.weights_file(start.space)
+    return starts
+
+
+def _check(settings: Settings, passed: Passed) -> None:
+    needs_a_space = {
+        "loaders of your own": are_loaders(passed.data),
+        f"the method {settings.method}": settings.method not in ("pdnas", "spos"),
+        "a prior": settings.prior,
+        "scale": settings.scale,
+        "a latency table": settings.latency.table,
+        "a limit that is a share": any(isinstance(x, str) for _, x in settings.limits),
+    }
+    for what in (what for what, is_given in needs_a_space.items() if is_given):
+        raise RaynasError(
+            f"the space auto is chosen during the run, and does not go with {what}; name a space, "
+            "as in --space nasbench-macro"
+        )
+    if settings.time and settings.time < _STARTING:
+        raise too_short(settings.time, _STARTING)
+
+
+def _with_defaults(settings: Settings) -> Settings:
+    asked = "trainings" in settings.confirm.model_fields_set and settings.confirm.trainings
+    settings = settings.with_defaults("elastic", {"budgets": asked or _BUDGETS})
+    if settings.time:  # which then decides
+        settings = settings.with_defaults("elastic", {"original_epochs": 10**4})
+    if settings.task in (None, "classification") and not settings.data.layout:
+        settings = settings.with_defaults("data", {"centre": 1})  # other tasks may need the edges
+    for section, values in _DEFAULTS.items():
+        settings = settings.with_defaults(section, values)
+    return settings
+
+
+def _designs(settings: Settings, found: Outline, work: float) -> tuple[list[Start], float]:
+    """Return the networks to train from scratch, and the seconds of each one's trial."""
+    images = max(_SCRATCH_EPOCHS * found.images, _SCRATCH_IMAGES)
+    if settings.time and work / images < _FEWEST_MACS:
+        raise too_short(settings.time, settings.time * _FEWEST_MACS * images / work)
+    designs = Sizing(settings, found, work / images).from_scratch()
+    starts = list(islice(designs, 1))
+    if settings.time and _DESIGN_SHARE * work >= _DESIGN_EPOCHS * found.images * starts[0].macs:
+        starts += designs
+    return starts, _DESIGN_SHARE * (settings.time or 0)
+
+
+def _reading_size(frame: Size, starts: list[Start]) -> Size:
+    """Return the size at which to read the images. Networks enlarge small ones by themselves."""
+    height = max(max(start.scale.get("resolutions", start.size[:1])) for start in starts)
+    return (height, width_at(height, frame)) if height < frame[0] else frame
