@@ -88,6 +88,7 @@ def write_study(ledger: Ledger) -> pa.Table:
 def _complete(
     folder: Folder, settings: StudySettings, address: str | None, progress: bool
 ) -> pa.Table:
+    settings = settings.following(Ledger(folder).method())
     method, display = settings.method(), Display(progress)
     for database in settings.databases:
         if not database.layout and not is_table(database.source):

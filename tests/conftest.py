@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from toys import SMALL, chain
 
@@ -16,6 +17,8 @@ import raynas
 from raynas.cluster.start import connect
 from raynas.data.dataset import load_dataset
 from raynas.data.sources import DataSettings
+from raynas.engine.device import seeded_torch
+from raynas.zoo.backbones import Backbone
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +49,30 @@ def seeded():
 @pytest.fixture(scope="session")
 def digits():
     return load_dataset(DataSettings(source="digits"), seed=0)
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """Two tiny models of timm's with random weights, in place of those on the model hub."""
+    import timm
+
+    folder = tmp_path_factory.getbasetemp()
+
+    def download(repository, way_out):
+        if not (file := folder / f"{Path(repository).name}.safetensors").exists():
+            with seeded_torch(0, "hub"):
+                safetensors.torch.save_file(timm.create_model(file.stem).state_dict(), file)
+        return file
+
+    models = (
+        Backbone("test_efficientnet.r160_in1k", 100e6, 1e5),
+        Backbone("test_resnet.r160_in1k", 190e6, 4e5),
+    )
+    monkeypatch.setattr("raynas.zoo.timm_models.download", download)
+    monkeypatch.setattr("raynas.inputs.candidates.BACKBONES", models[1:])
+    monkeypatch.setattr("raynas.inputs.candidates.SMALLEST", models[0])
+    monkeypatch.setattr("raynas.inputs.candidates._SIDES", (16, 24, 32))
+    return models
 
 
 @pytest.fixture(scope="session")

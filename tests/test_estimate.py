@@ -26,13 +26,15 @@ def pace(**changes):
 
 
 def settings(**changes):
-    return parse_settings({"data": "digits", "cluster.device": "cpu"}, changes)
+    return parse_settings(
+        {"data": "digits", "space": "nasbench-macro", "cluster.device": "cpu"}, changes
+    )
 
 
 @cache
 def inputs():
     """Of 6,561 paths, and as if of 6,400 training images."""
-    return SimpleNamespace(**vars(new_inputs(settings(), Passed())), examples=6400)
+    return SimpleNamespace(**vars(new_inputs(settings(), Passed())) | {"examples": 6400})
 
 
 def plan(request):

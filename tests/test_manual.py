@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-import timm
 import torch
 from families import SmallResNet
 from palms import tongji, write_database
@@ -40,6 +39,7 @@ STAND_INS = {
     "latency=5ms": "latency=500ms",
     "latency=9ms": "latency=900ms",
     "--time 20m": "--time 45s",
+    "latency=2ms": "latency=200ms",
     "num_samples=200": "num_samples=4",
     "max_concurrent_trials=8": "max_concurrent_trials=1, reuse_actors=True",
     "scale.width=36": "scale.width=4",
@@ -61,7 +61,7 @@ TINY = {
 
 
 @pytest.fixture
-def workplace(cluster, tmp_path, monkeypatch):
+def workplace(cluster, hub, tmp_path, monkeypatch):
     """The files that the pages speak of."""
     monkeypatch.chdir(tmp_path)
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 16, 16, 3))):
@@ -73,6 +73,9 @@ def workplace(cluster, tmp_path, monkeypatch):
     def tiny(inputs):
         trainings = 2 if inputs.settings.method == "random" else 0
         settings = inputs.settings.changed(TINY).changed({"confirm.trainings": trainings})
+        if settings.has_baseline:
+            brief = {"original_epochs": 0, "rivals": 2}
+            settings = settings.changed({"elastic": brief, "confirm.trainings": 1, "time": None})
         return replace(inputs, settings=settings)
 
     monkeypatch.setattr(
@@ -83,7 +86,7 @@ def workplace(cluster, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(rehearsal, "_SECONDS", 0.02)
     monkeypatch.setattr(rehearsal, "_LONGEST_TRIAL", 0)
-    monkeypatch.setattr("raynas.engine.latency._SECONDS", 0)
+    monkeypatch.setattr("raynas.engine.runtimes._SECONDS", 0)
     monkeypatch.setitem(RECIPES["default"], "epochs", 1)
 
 
@@ -121,9 +124,6 @@ def test_a_page_s_blocks_run(page, workplace, monkeypatch):
     if page.stem == "biometrics":
         write_database(Path("tongji"), tongji, samples=4)
         torch.save(zoo.create("fairnas-a").network.state_dict(), "official.pth")
-    published = timm.create_model("test_resnet").state_dict()
-    safetensors.torch.save_file(published, file := Path("hub.safetensors").absolute())
-    monkeypatch.setattr("raynas.zoo.timm_models.download", lambda *_: file)
     if page.stem == "pretrained":
         batch = torch.rand(8, 1, 8, 8), torch.arange(8)
         loaders = (DataLoader(TensorDataset(*map(torch.clone, batch)), 4) for _ in range(2))

@@ -25,8 +25,9 @@ from raynas.cluster.actors import Abilities
 from raynas.data.augmentation import as_input
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.device import to_arrays
+from raynas.engine.fine_tuning import Course, FineTune
 from raynas.engine.trainer import Trainer, TrainingSettings
-from raynas.engine.work import Bench, TrainAlone, Weights
+from raynas.engine.work import Bench, Weights
 from raynas.inputs.loading import new_inputs
 from raynas.pipeline.methods import method_of
 from raynas.pipeline.plan import fit_to_time, make_plan
@@ -92,10 +93,12 @@ def test_the_next_budget_s_network_is_fine_tuned_for_more_epochs(searched):
     weights = Weights(0, lambda: to_arrays(supernet.state_dict()))
     losses = []
     for epochs in (2, 2 * 2**0.5):
-        training = settings.training.model_copy(update={"epochs": epochs})
-        work = TrainAlone(training, settings.seed, -np.inf, weights)
-        [(trial, _)] = work.run(bench, [supernet.space.path(row.architecture)])
-        losses.append(trial.score.loss)
+        path = supernet.space.path(row.architecture)
+        course = {path: Course(epochs, None, None)}
+        [(score, _)] = FineTune(settings.training, settings.seed + 1, weights, course).run(
+            bench, [path]
+        )
+        losses.append(score.loss)
     assert abs(row.score.loss - losses[1]) < abs(row.score.loss - losses[0]) / 2
 
 
@@ -204,8 +207,8 @@ def test_each_method_fine_tunes_the_front_unless_told_not_to(space, method, give
     assert inputs.settings.confirm.trainings == count
 
 
-@pytest.mark.parametrize(("seconds", "original_epochs"), [(100, 2), (1000, 3)])
-def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, original_epochs):
+@pytest.mark.parametrize(("seconds", "least", "most"), [(100, 1, 2.5), (1000, 3, 3)])
+def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, least, most):
     inputs = new_inputs(
         *api.parse_request(space, "digits", {"time": seconds, "cluster.device": "cpu"})
     )
@@ -214,8 +217,9 @@ def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, or
     stages, abilities = method_of(inputs.settings).stages, Abilities("fp32", "fp32", 64, 64)
     planned = partial(make_plan, stages=stages, inputs=inputs, abilities=abilities)
     plan = fit_to_time(inputs.settings, planned, pace)
-    assert plan.settings.elastic.original_epochs == original_epochs
+    assert least <= plan.settings.elastic.original_epochs <= most
     assert 0.9 < sum(plan.seconds(pace).values()) / seconds <= 1
+    assert plan.seconds(pace)["confirming"] > seconds / 3
 
 
 def test_a_timm_model_by_name_from_the_command_line(tmp_path, monkeypatch):

@@ -217,6 +217,7 @@ def latency(
     ] = None,
 ) -> None:
     """Time a space's options on this machine, for a search on another."""
+    from raynas.request.settings import FIXED_SPACE
     from raynas.timing import time_run, write_table
 
     changes = pairs("--set", assignments)
@@ -225,9 +226,8 @@ def latency(
             expected = f", and {predicted:.3g} ms by the run's table" if predicted else ""
             print(f"Network {index}: {measured:.3g} ms here{expected}")
     elif out and not check:
-        space = space or changes.get("space", "nasbench-macro")
+        space = space or changes.get("space", FIXED_SPACE)
         write_table(out, shape, classes, changes | {"space": space})
-        table = shlex.quote(str(out))
-        print(f"Search with it by: --space {shlex.quote(space)} --set latency.table={table}")
+        print(f"Search with it by: --set latency.table={shlex.quote(str(out))}")
     else:
         raise RaynasError("give either --out TABLE.json or --check RUN")

@@ -111,7 +111,7 @@ class Sizing:
         side = _last(sides, lambda x: self._fits(model, self._at(x), self._most_macs, False))
         if side is None:
             return None
-        heights = [self._at(x)[0] for x in _SIDES if side / 2.5 <= x <= _HEADROOM * side]
+        heights = [self._at(x)[0] for x in _SIDES if side / 3 <= x <= _HEADROOM * side]
         size = self._at(side)
         if _SPARE * self._macs(model, size) > self._trainable:
             heights = [height for height in heights if height <= size[0]]

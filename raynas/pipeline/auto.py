@@ -101,15 +101,12 @@ def _pretrained(sizing: Sizing, display: Display) -> list[Start]:
 
 
 def _check(settings: Settings, passed: Passed) -> None:
-    needs_a_space = {
-        "loaders of your own": are_loaders(passed.data),
-        f"the method {settings.method}": settings.method not in ("pdnas", "spos"),
-        "a prior": settings.prior,
-        "scale": settings.scale,
-        "a latency table": settings.latency.table,
-        "a limit that is a share": any(isinstance(x, str) for _, x in settings.limits),
-    }
-    for what in (what for what, is_given in needs_a_space.items() if is_given):
+    what = settings.needs_a_fixed_space
+    if any(isinstance(limit, str) for _, limit in settings.limits):
+        what = "a limit that is a share"
+    if are_loaders(passed.data):
+        what = "loaders of your own"
+    if what:
         raise RaynasError(
             f"the space auto is chosen during the run, and does not go with {what}; name a space, "
             "as in --space nasbench-macro"

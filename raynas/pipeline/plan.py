@@ -24,6 +24,7 @@ _SCORING_SHARE, _BRIEF_SCORING_SHARE = 0.3, 0.1
 # Of what is then left. The second is for an original that is itself the first budget's network.
 _ORIGINAL_SHARE, _FINAL_ORIGINAL_SHARE = 0.3, 0.55
 _FINALISTS_SHARE = 0.08  # at least
+_FULL_STAGES = 2  # the factor by which paths are cut before stages of shrinking are
 _FEWEST_STEPS = 30  # of an original, below which it learns next to nothing
 _CLOSING_SECONDS = 3.0
 _CLOSE = 1.1  # a latency table may be so far off
@@ -165,7 +166,12 @@ def _inside_a_model(settings: Settings, planned: Callable[[Settings], Plan], pac
     examples, budget = plan.inputs.examples, max(AIM * time - pace.start, 1)
     share = _BRIEF_SCORING_SHARE if settings.has_baseline else _SCORING_SHARE
     if (excess := plan.seconds(pace)["scoring"] / (share * budget)) > 1:
-        settings = settings.changed(_fewer_paths(settings, excess))
+        if not settings.origin:
+            stages = settings.shrinking.stages
+            fewer = min(math.ceil(_FULL_STAGES * stages / excess), stages)
+            settings = settings.changed({"shrinking.stages": fewer})
+            excess = planned(settings).seconds(pace)["scoring"] / (share * budget)
+        settings = settings.changed(_fewer_paths(settings, max(excess, 1)))
     if not settings.origin:
         most = share / 2 * budget / step / settings.training.steps(examples)
         settings = settings.changed(

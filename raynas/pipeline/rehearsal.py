@@ -18,7 +18,7 @@ from raynas.space.shrunk import Shrunk
 from raynas.space.space import as_paths
 
 _SECONDS = 1.5  # of each warm-up and each timing
-_SCORING_PACE = 0.3  # of a batch on a usual path, beside a step of the original
+_SCORING_PACE = 0.45  # of a batch on a usual path, beside a step of the original
 _LONGEST_TRIAL = 10  # seconds of a whole finalist's training that a dry run will wait for
 
 

@@ -52,29 +52,34 @@ class Trial:
         On this machine's CPUs the driver runs them, which is quicker than starting a process.
         """
         cluster = layout.resolve(settings.cluster, FROM_SCRATCH["batch"], can_grow=can_grow)
+        networks = map(self._network, starts)  # built here, so that no worker needs the model hub
         if not can_grow and cluster.device == "cpu":
             with torch_threads(cluster.threads or 1):
-                return [self.error(start, torch.device("cpu")) for start in starts]
+                return [self.error(network, torch.device("cpu")) for network in networks]
         cluster = layout.for_tasks(settings.cluster, len(starts), can_grow=can_grow)
         remote: Any = ray.remote(_in_a_worker).options(**cluster.resources(), max_retries=_ATTEMPTS)
         trial = ship(self)
         try:
-            return fetch([remote.remote(trial, start, cluster) for start in starts])
+            return fetch([remote.remote(trial, ship(network), cluster) for network in networks])
         except Lost as cause:
             raise RaynasError(f"the shortlist's trials lost their workers: {cause}") from cause
 
-    def error(self, start: Start, device: torch.device) -> float:
+    def error(self, network: nn.Sequential, device: torch.device) -> float:
+        if self._splits:
+            return self._loss(network, device, *self._splits)
+        return held_out_error(*features_of(network, self._some, device))
+
+    def _network(self, start: Start) -> nn.Sequential:
         normalize = Normalize(channels := self._some.pixels.shape[-1])
         with seeded_torch(self._seed, "weights"):
             if self._splits:
                 model = plain_convnet(channels, self._outputs, start.size, **start.scale)
                 normalize.fit(self._some.pixels)
-                return self._loss(nn.Sequential(normalize, model), device, *self._splits)
+                return nn.Sequential(normalize, model)
             backbone = timm_models.load_pretrained(start.space, channels, self._outputs, start.size)
         published = timm_models.configuration(start.space)
         normalize.take(published.mean, published.std)
-        network = nn.Sequential(nn.Upsample(start.size, mode="bilinear"), normalize, backbone)
-        return held_out_error(*features_of(network, self._some, device))
+        return nn.Sequential(nn.Upsample(start.size, mode="bilinear"), normalize, backbone)
 
     def _loss(
         self, network: nn.Sequential, device: torch.device, train: Images, validation: Images
@@ -90,6 +95,6 @@ class Trial:
         return judge.evaluate(network, validation).score.loss
 
 
-def _in_a_worker(trial: Trial, start: Start, cluster: layout.ClusterSettings) -> float:
+def _in_a_worker(trial: Trial, network: nn.Sequential, cluster: layout.ClusterSettings) -> float:
     dedicate_process(cluster.threads or 1)
-    return trial.error(start, torch.device(cluster.device))
+    return trial.error(network, torch.device(cluster.device))

@@ -33,6 +33,7 @@ from raynas.space.limits import Limits
 from raynas.space.space import COSTS, LATENCY, Architecture
 
 AUTO = "auto"  # the space that is chosen for the data and the limits
+FIXED_SPACE = "nasbench-macro"  # the default where that cannot be
 OBJECTIVES = ("score", *COSTS, LATENCY)
 TARGETS = {  # what each built-in task reads as its targets
     "classification": "classes",
@@ -40,6 +41,7 @@ TARGETS = {  # what each built-in task reads as its targets
     "multilabel": "tags",
     "segmentation": "masks",
 }
+_NO_RATE = 1e-12
 UNNAMED = ":"  # stands for a task, a teacher or a searcher from a program, which has no import path
 
 
@@ -96,7 +98,7 @@ class ElasticSettings(Section):
     recipes: list[dict[str, JsonValue]] = Field(default_factory=list)
     """Changes to `training` for that, as `[{"ramp": 0.1}]`. Short trials choose among several."""
     supernet_share: NonNegativeFloat = 0.25
-    """The supernet's steps, as a share of `training.epochs`. It only has to rank paths."""
+    """The supernet's steps, as a share of `training.epochs`. It only ranks paths, so 0 may do."""
     budgets: PositiveInt | None = None
     """The networks to search and fine-tune, each at half the cost of the one before. Default: 4."""
     rivals: PositiveInt = 1
@@ -238,12 +240,25 @@ class Settings(Section):
         changes: dict[str, Any] = {"freeze_norms": False}  # no path has its own statistics there
         if not self.architecture:
             least = (self.shrinking.stages + 1) / training.steps(examples)
+            if not self.elastic.supernet_share:  # its steps only number the stages
+                changes["learning_rate"] = _NO_RATE
             changes["epochs"] = max(self.elastic.supernet_share, least) * training.epochs
         return training.model_copy(update=changes)
 
     def first_step(self, examples: int) -> int:
         """Return the step at which the supernet's own training begins."""
         return self.original_training.steps(examples) if self.is_elastic else 0
+
+    @property
+    def needs_a_fixed_space(self) -> str | None:
+        """A setting that has a meaning only in a space that is known beforehand, if any."""
+        given = {
+            f"method={self.method}": self.method not in ("pdnas", "spos"),
+            "prior": self.prior,
+            "scale": self.scale,
+            "latency.table": self.latency.table,
+        }
+        return next((name for name, is_given in given.items() if is_given), None)
 
     @property
     def has_baseline(self) -> bool:
@@ -329,6 +344,8 @@ def parse_settings(*layers: Mapping[str, Any]) -> Settings:
     if targets == "masks" and values.get("space", AUTO) == AUTO:
         values["space"] = "unet"
     settings = validated(Settings, _with_metric(values))
+    if "space" not in values and settings.needs_a_fixed_space:
+        settings = settings.model_copy(update={"space": FIXED_SPACE})
     if isinstance(asked, Mapping) and "trainings" not in asked:
         # A method's number is only a default, which a pretrained model replaces.
         settings.confirm.model_fields_set.discard("trainings")

@@ -33,6 +33,10 @@ class Ledger:
         if not self.requests and set(folder.list()) - {"leases", "requests"}:
             raise RaynasError(f"{folder.location} is not empty; choose a new folder for the study")
 
+    def method(self) -> dict[str, Any]:
+        """Return what its rows share, which is nothing until there are some."""
+        return self.requests[0]["method"] if self._rows and self.requests else {}
+
     def check(self, method: dict[str, Any], wanted: list[Row]) -> None:
         """Raise if stored rows have another method, or another model or database of one name."""
         for request in self.requests:

@@ -81,7 +81,9 @@ def _trained(
     if not weights:
         network.normalize.fit(calibration.pixels)
     task = Identification(plan.identities)
-    Trainer(network, templates, method.training_settings(), method.seed, device, task).fit()
+    Trainer(
+        network, templates, method.training_settings(bool(weights)), method.seed, device, task
+    ).fit()
     block = default_block(Example.of_images((3, *plan.size)), device.type)
     judge = Judge(task, calibration, block, device)
     judge.calibrate(network)

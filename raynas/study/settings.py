@@ -5,13 +5,16 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator
 
 from raynas.data.sources import DataSettings
+from raynas.engine.optimiser import OptimiserSettings
+from raynas.engine.recipes import FINE_TUNING, FROM_SCRATCH
 from raynas.engine.trainer import TrainingSettings
 from raynas.schema import Section, validated
 
 Protocol = Literal["separate", "mixed"]
 
+FINE_TUNED = "fine_tuning"  # in a stored method, the prefix of the pretrained networks' settings
 RECIPES: dict[str, dict[str, Any]] = {
-    "default": {"batch": 32, "epochs": 40, "ramp": 0.05},  # otherwise as a search trains
+    "default": FROM_SCRATCH | {"batch": 32, "epochs": 40},
     # The study gives no number of epochs.
     "paper": {
         "optimiser": "adam",
@@ -48,8 +51,14 @@ class Method(Section):
     seed: NonNegativeInt = 0
     """Decides the initial weights, the batches and the bootstrap."""
 
-    def training_settings(self) -> TrainingSettings:
-        return validated(TrainingSettings, RECIPES[self.recipe] | self.training, "training.")
+    def training_settings(self, pretrained: bool = False) -> TrainingSettings:
+        """Return how a network is trained, from published weights or from scratch."""
+        recipe = RECIPES[self.recipe]
+        if self.recipe == "default" and "optimiser" in self.training:
+            recipe = {n: x for n, x in recipe.items() if n not in OptimiserSettings.model_fields}
+        elif self.recipe == "default" and pretrained:
+            recipe = {name: recipe[name] for name in ("batch", "epochs")} | FINE_TUNING[-1]
+        return validated(TrainingSettings, recipe | self.training, "training.")
 
 
 class StudySettings(Method):
@@ -69,8 +78,21 @@ class StudySettings(Method):
     def method(self) -> dict[str, Any]:
         """Return what rows share, with the recipe written out so that `3` equals `"3"`."""
         shared = self.model_dump(mode="json", include=Method.model_fields.keys() - {"training"})
-        training = self.training_settings().model_dump(mode="json")
-        return shared | {f"training.{name}": value for name, value in training.items()}
+        for prefix, pretrained in {"training": False, FINE_TUNED: True}.items():
+            training = self.training_settings(pretrained).model_dump(mode="json")
+            shared |= {f"{prefix}.{name}": value for name, value in training.items()}
+        return shared
+
+    def following(self, stored: dict[str, Any]) -> "StudySettings":
+        """Return the settings with the recipe of a stored `method` that had one for all networks.
+
+        Studies of version 0.2.0 did, and their further rows must be trained alike.
+        """
+        if stored.get("recipe") != self.recipe or f"{FINE_TUNED}.epochs" in stored:
+            return self
+        prefix = "training."
+        own = {n.removeprefix(prefix): x for n, x in stored.items() if n.startswith(prefix)}
+        return self.model_copy(update={"training": own | self.training})
 
 
 SETTABLE = (*Method.model_fields, "device", "threads", "data")

@@ -15,8 +15,8 @@ from raynas.searchers.judging import soundest
 from raynas.space.limits import format_quantity
 from raynas.store.run import Original, put_arrays
 
-_SORTING_STEPS = 8  # of the original, which take about as long as sorting its channels
-_FITTING_STEPS = 16  # and as fitting a classifier
+_SORTING_STEPS = 20  # of the original, which take about as long as sorting its channels
+_FITTING_STEPS = 32  # and as fitting a classifier
 _TRIAL_STEPS = 30, 150  # the fewest and the most, of a sixth of the original's
 
 

@@ -22,6 +22,7 @@ from raynas.space.shrunk import Shrunk
 from raynas.space.space import SpacePath
 
 _FITTING_SECONDS = 0.5  # of one discriminator
+_MOVING = 12  # such fits, which take as long as the chains inside a model do to start and move
 
 
 class TrainSupernet(Stage):
@@ -59,7 +60,8 @@ class TrainAndShrink(TrainSupernet):
         return shrinking.stages * min(shrinking.paths, plan.inputs.feasible.count)
 
     def estimate(self, plan: Plan, pace: Pace) -> dict[str, float]:
-        fitting = {"starting and finishing": _FITTING_SECONDS * plan.settings.shrinking.stages}
+        stages = plan.settings.shrinking.stages + _MOVING * plan.settings.is_elastic
+        fitting = {"starting and finishing": _FITTING_SECONDS * stages}
         return super().estimate(plan, pace) | fitting | {"scoring": self.paths(plan) * pace.path}
 
 

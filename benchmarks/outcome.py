@@ -1,0 +1,233 @@
+"""The network that a user ends up with, beside the best that they could train in the same time.
+
+    taskset -c 0 python benchmarks/outcome.py DIR CACHE [pretrained scratch latency time]
+
+Each contender is a whole command on one core. raynas's networks are exported, and the files are
+judged on images that no contender has seen. Rows are kept in CACHE, and used again. Defaults were
+chosen with seeds from 100, which keep back training images in place of test images.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import time
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+from metering import cached
+from outcome_data import NAMES, folders
+from PIL import Image, ImageOps
+from workloads import print_table
+
+LIMITS, LATENCY = (10e6, 20e6, 50e6), 1.0  # MACs, and milliseconds in onnxruntime
+STOCK = "mobilenetv3_small_100.lamb_in1k"
+STOCK_SIDES = {10e6: 80, 20e6: 128, 50e6: 192}  # no other stock model validated better
+FLOORS = {"flowers": 0.89, "cifar10": 0.82}  # under 20M MACs, in six minutes
+NOISE = 2  # standard errors
+missed = []
+
+
+def command(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return done.stdout
+
+
+def judged(file, kept):
+    """Return an ONNX file's accuracy and milliseconds, by what the file says of its input."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    about = json.loads(session.get_modelmeta().custom_metadata_map["raynas.json"])
+    reading, hits, times = about["preprocessing"], [], []
+    for path in sorted(kept.glob("*/*")):
+        image = Image.open(path).convert(reading["mode"])
+        pixels = np.atleast_3d(ImageOps.fit(image, reading["size"][::-1], Image.BILINEAR))
+        feed = {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C") / 255}
+        began = time.perf_counter()
+        [logits] = session.run(None, feed)
+        times.append(time.perf_counter() - began)
+        hits.append(about["classes"][logits.argmax()] == path.parent.name)
+    return {"accuracy": np.mean(hits), "images": len(hits), "ms": 1e3 * np.median(times)}
+
+
+def searched(args, name, seed, seconds, *options, whole_front=False):
+    """Return a row for the best network of a search, or for each of its front."""
+    given, kept = folders(args.data, args.cache, name, seed)
+    label = " ".join(map(str, ["raynas", name, seed, seconds, *options]))
+
+    def compute():
+        shutil.rmtree(run := args.cache / "runs" / label, ignore_errors=True)
+        began = time.monotonic()
+        timed = [f"--time={seconds}s", f"--seed={seed}", *options]
+        printed = command("-m", "raynas", "search", "--data", given, "--out", run, *timed)
+        spent = {"seconds": time.monotonic() - began, "printed": printed}
+        rows = []
+        for place, row in enumerate(pq.read_table(run / "front.parquet").to_pylist()):
+            if whole_front or not place:
+                file = command("-m", "raynas", "export", run, "--format=onnx", f"--network={place}")
+                rows.append({"macs": row["macs"], **judged(file.strip(), kept), **spent})
+        return rows
+
+    return cached(args.cache / f"{label}.json", compute)
+
+
+def peer(args, name, seed, seconds, *options):
+    given, kept = folders(args.data, args.cache, name, seed)
+    options = *options, f"--recipe={args.recipe}", *["--flip"] * (name != "fashion")
+    script = Path(__file__).with_name("outcome_peers.py")
+
+    def compute():
+        printed = command(script, given, kept, f"--seconds={seconds}", f"--seed={seed}", *options)
+        return list(map(json.loads, printed.splitlines()))
+
+    label = " ".join(map(str, ["peer", name, seed, seconds, *options]))
+    return cached(args.cache / f"{label}.json", compute)
+
+
+def stock(args, name, seed, seconds, side):
+    return peer(args, name, seed, seconds, f"--model={STOCK}", f"--side={side}")[0]
+
+
+def shown(rows):
+    return ", ".join(f"{100 * row['accuracy']:.1f}" for row in rows)
+
+
+def lead(ours, theirs, what):
+    """Return our mean lead in points. It is a miss if we are behind beyond the images' noise."""
+    own, other = (np.mean([row["accuracy"] for row in rows]) for rows in (ours, theirs))
+    noise = np.sqrt(2 * own * (1 - own) / sum(row["images"] for row in ours))
+    require(own > other - NOISE * noise, f"{what}: behind beyond noise")
+    return f"{100 * (own - other):+.1f} ± {100 * noise:.1f}"
+
+
+def require(holds, what):
+    missed.extend([] if holds else [what])
+
+
+def pretrained(args):
+    table, ratios = [], []
+    for name in args.sets:
+        curves = []
+        for limit in args.limits:
+            seconds, seeds, option = args.seconds, args.seeds, f"--limit=macs={limit:.0f}"
+            ours = [searched(args, name, seed, seconds, option)[0] for seed in seeds]
+            theirs = [stock(args, name, seed, seconds, STOCK_SIDES[limit]) for seed in seeds]
+            row = {"Data": name, "Limit": f"{limit / 1e6:g}M", "raynas": shown(ours)}
+            table.append(row | {"Stock": shown(theirs), "Lead": lead(ours, theirs, row)})
+            curves.append(
+                [
+                    np.mean([x[key] for x in rows])
+                    for rows in (ours, theirs)
+                    for key in ("accuracy", "macs")
+                ]
+            )
+            if limit == 20e6 and seconds == 360:
+                require(curves[-1][0] >= FLOORS.get(name, 0), f"{name}: under its floor")
+        if len(curves) > 1:  # the stock models' accuracy is taken to be linear in log MACs
+            own, macs, other, other_macs = np.transpose(curves)
+            slope, _ = np.polyfit(np.log(other_macs), other, 1)
+            ratios += list(np.log(macs / other_macs) - (own - other) / slope)
+    print_table(table)
+    if ratios:
+        print(f"The same accuracy with {(ratio := np.exp(np.mean(ratios))):.2f} of the MACs")
+        require(ratio <= 2 / 3, "more than two thirds of the MACs")
+
+
+def scratch(args):
+    table, leads, budgets = [], [], (20e6, 10e6, 5e6)
+    for name in args.sets:
+        ours, whole, split = [], [], []
+        for seed in args.seeds:
+            common = args, name, seed, args.seconds
+            front = searched(*common, "--limit=macs=20M", "--no-pretrained", whole_front=True)
+            fitting = [next((x for x in front if x["macs"] <= b), {"accuracy": 0}) for b in budgets]
+            ours.append(fitting)
+            whole += peer(*common, "--macs", budgets[0])
+            split.append(peer(*common, "--macs", *budgets))
+            leads += [
+                a["accuracy"] - b["accuracy"] for a, b in zip(fitting, split[-1], strict=True)
+            ]
+        best = [front[0] for front in ours]
+        table.append(
+            {
+                "Data": name,
+                "raynas at 20M, 10M and 5M": "; ".join(map(shown, ours)),
+                "A ResNet with the whole time": shown(whole),
+                "Lead": lead(best, whole, f"{name} from scratch"),
+                "Three with a third each": "; ".join(map(shown, split)),
+            }
+        )
+    print_table(table)
+    print(f"Over three budgets, the lead is {100 * np.mean(leads):+.1f} points")
+    require(np.mean(leads) >= 0.01, "under a point ahead over three budgets")
+
+
+def fastest_side(limit):
+    """Return the highest side at which the stock model meets a limit in onnxruntime."""
+    import timm
+
+    from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
+    from raynas.supernet.inputs import Example
+
+    model, sides = timm.create_model(STOCK, num_classes=10), range(48, 225, 8)
+    settings = LatencySettings(runtime="onnxruntime")
+    passes = [one_pass(model, Example.of_images((3, side, side)), settings) for side in sides]
+    return max(x for x, ms in zip(sides, time_passes(passes, settings), strict=True) if ms <= limit)
+
+
+def latency(args):
+    table, side = [], cached(args.cache / "side.json", lambda: fastest_side(LATENCY))
+    options = f"--limit=latency={LATENCY}ms", "--set=latency.runtime=onnxruntime"
+    for name in args.sets:
+        common = [(args, name, seed, args.seconds) for seed in args.seeds]
+        fronts = [searched(*own, *options, whole_front=True) for own in common]
+        ours, theirs = [front[0] for front in fronts], [stock(*own, side) for own in common]
+        slowest = max(row["ms"] for front in fronts for row in front)
+        require(slowest <= LATENCY, f"{name}: a network takes {slowest:.2f} ms")
+        row = {"Data": name, "raynas": shown(ours), "Its slowest, ms": f"{slowest:.2f}"}
+        gap = lead(ours, theirs, f"{name} under a latency limit")
+        table.append(row | {f"Stock at {side}": shown(theirs), "Lead": gap})
+    print_table(table)
+
+
+def durations(args):
+    table = []
+    for name, seed in product(args.sets, args.seeds):
+        rows = {x: searched(args, name, seed, x, "--limit=macs=20000000")[0] for x in args.times}
+        table.append({"Data": name, "Seed": seed})
+        for seconds, row in rows.items():
+            table[-1][f"--time {seconds}s"] = f"{shown([row])} in {row['seconds']:.0f} s"
+            require(abs(row["seconds"] / seconds - 1) <= 0.1, f"{name}: {seconds} s is not kept")
+            for shorter in (x for x in rows if 3 * x <= seconds):
+                lead([row], [rows[shorter]], f"{name}: {seconds} s against {shorter} s")
+    print_table(table)
+
+
+def main():
+    parts = {"pretrained": pretrained, "scratch": scratch, "latency": latency, "time": durations}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cache", type=lambda name: Path(name).resolve())
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
+    parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--limits", nargs="+", type=float, choices=LIMITS, default=LIMITS)
+    parser.add_argument("--seconds", type=int, default=360)
+    parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])
+    parser.add_argument("--recipe", choices=["usual", "best"], default="best", help="the peers'")
+    args = parser.parse_args()
+    for part in args.parts or parts:
+        parts[part](args)
+    print(*(f"Missed: {what}" for what in missed), sep="\n")
+    raise SystemExit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()

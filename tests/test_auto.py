@@ -1,0 +1,262 @@
+"""The space `auto`, from a request to a front that is ready to use."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+from toys import SMALL
+from typer.testing import CliRunner
+
+import raynas
+from raynas import RaynasError
+from raynas.cli import app
+from raynas.data.dataset import Outline
+from raynas.data.splits import TRAIN, VALIDATION
+from raynas.engine.fine_tuning import FineTune
+from raynas.engine.work import Bench
+from raynas.inputs.candidates import Sizing
+from raynas.pipeline.stages.halving import Halving
+from raynas.pipeline.stages.stage import Search
+from raynas.request.settings import parse_settings
+from raynas.results.verdicts import verdicts
+from raynas.store.rows import Tables
+from raynas.supernet.inputs import Example
+from raynas.supernet.probe import count_macs
+from raynas.zoo.backbones import BACKBONES, SMALLEST
+
+pytestmark = pytest.mark.usefixtures("cluster")
+QUICK = {
+    "elastic": {"original_epochs": 3, "budgets": 2},
+    "training": {"epochs": 2},
+    "shrinking": {"stages": 1, "paths": 12},
+    "search": {"evaluations": 12, "population": 6},
+    "cluster": SMALL["cluster"],
+    "progress": False,
+}
+
+
+def colours(count=240, size=(20, 20)):
+    """Three classes of noisy images, each of one colour."""
+    labels = np.arange(count) % 3
+    pixels = np.random.default_rng(0).integers(40, 140, (count, *size, 3))
+    return (pixels + 80 * np.eye(3, dtype=int)[labels, None, None]).astype(np.uint8), labels
+
+
+def history(result):
+    return Tables(result.metric).finalists(result.run)
+
+
+@pytest.fixture(scope="module")
+def scratch(cluster, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return raynas.search("auto", "digits", limits={"macs": "1M"}, out=out, **QUICK)
+
+
+def test_tiny_images_get_a_plain_resnet_that_fills_the_limit_and_smaller_networks(scratch):
+    settings, manifest = scratch.settings, scratch.run.manifest
+    assert (settings.space, settings.pretrained, manifest.licence) == ("convnet", False, None)
+    assert 0.7e6 < manifest.original.costs["macs"] <= 1e6
+    assert settings.training.flip is False  # a mirrored digit is no digit
+    assert [network.weights for network in scratch.front] == ["fine-tuned"] * 2
+    assert scratch.front[1].macs <= scratch.front[0].macs / 2 and scratch.test_score > 0.9
+    assert "gained nothing over the baseline, a plain ResNet" in verdicts(scratch)[1]
+
+
+def test_the_final_fit_sees_the_validation_images_and_no_others(scratch, tmp_path, monkeypatch):
+    seen, train = [], FineTune._train
+
+    def here(pool, work, paths):
+        """Runs the work in this process, where it can be watched."""
+        bench = Bench(
+            scratch.problem(), scratch.settings.scoring, torch.device("cpu"), scratch.dataset.split
+        )
+        trainer_of = bench.trainer_of
+        bench.trainer_of = lambda *x: seen.append((work.refit, x[-1])) or trainer_of(*x)
+        yield {path: train(work, bench, path, work.courses[path]) for path in paths}
+
+    complete = Halving.complete
+
+    def watched(self):
+        monkeypatch.setattr("raynas.cluster.pool.Pool.map", here)
+        complete(self)
+
+    monkeypatch.setattr(Halving, "complete", watched)
+    lower = raynas.search_from(scratch, limits={"macs": "600k"}, out=tmp_path, progress=False)
+    assert lower.best.macs <= 6e5 and {refit for refit, _ in seen} == {False, True}
+    for refit, examples in seen:
+        kinds = [TRAIN, VALIDATION][: 1 + refit]
+        expected = np.concatenate([scratch.dataset.split(kind).pixels for kind in kinds])
+        assert np.array_equal(examples.pixels, expected)
+
+
+def test_it_resumes_within_the_halving_with_the_same_front(scratch, tmp_path, monkeypatch):
+    stops, progress = [1, 3], Search.progress
+
+    def interrupting(self, *arguments):
+        if stops and len(self.run.manifest.confirmations) >= stops[0]:
+            stops.pop(0)
+            raise KeyboardInterrupt
+        progress(self, *arguments)
+
+    monkeypatch.setattr(Search, "progress", interrupting)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            raynas.api.search_or_resume(
+                "auto", "digits", limits={"macs": "1M"}, out=tmp_path, **QUICK
+            )
+    resumed = raynas.resume(tmp_path, progress=False)
+    assert resumed.front == scratch.front and resumed.test_score == scratch.test_score
+    assert len(history(resumed)) == len(history(scratch))
+
+
+def test_photographs_get_the_best_of_a_shortlist_and_a_baseline_that_trains_as_long(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("raynas.inputs.candidates.BACKBONES", hub)
+    monkeypatch.setattr("raynas.inputs.candidates._HEADROOM", 2)
+    result = raynas.search("auto", colours(), limits={"macs": "1.9M"}, out=tmp_path, **QUICK)
+    manifest = result.run.manifest
+    first, second = manifest.shortlist
+    assert first.error <= second.error and first.name.split()[0] in result.settings.space
+    assert max(first.macs, second.macs, result.best.macs) <= 1.9e6 < manifest.original.costs["macs"]
+    assert len(result.settings.elastic.recipes) == 1 and result.test_score > 0.9
+
+    [baseline] = [row for row in result.finalists if row.role == "baseline"]
+    assert baseline.costs["macs"] == first.macs and "the baseline" in verdicts(result)[1]
+    validated = [row.key for row in history(result) if row.stopped]
+    assert validated.count(baseline.key) == max(map(validated.count, validated))
+    assert all(not network.row.stopped for network in result.front)
+
+    file = raynas.export(result, format="safetensors")
+    assert "apache-2.0" in manifest.licence and manifest.licence.encode() in Path(file).read_bytes()
+    assert "apache-2.0" in (tmp_path / "report.html").read_text()
+    images = torch.rand(2, 3, 20, 20)  # which the network enlarges by itself
+    assert torch.equal(raynas.load_network(file)(images), result.best.module()(images))
+
+
+def test_with_ample_time_three_designs_are_tried(tmp_path, monkeypatch):
+    monkeypatch.setattr("raynas.pipeline.auto._DESIGN_EPOCHS", 0)
+    monkeypatch.setattr("raynas.pipeline.auto._DESIGN_SHARE", 0.002)
+    monkeypatch.setattr(Halving, "_seconds", lambda _, shares, *x: dict.fromkeys(shares, 1))
+    changes = {"training": {}, "elastic": {"original_epochs": 1, "budgets": 1}, "time": "10m"}
+    changes |= {"pretrained": False, "limits": {"macs": "1M"}}
+    result = raynas.search("auto", colours(), out=tmp_path, **QUICK | changes)
+    shortlist = result.run.manifest.shortlist
+    assert len({x.name for x in shortlist}) == 3 and all(x.error < 1.1 for x in shortlist)
+    assert result.test_score > 0.9 and result.best.macs == shortlist[0].macs
+
+
+def test_numbers_are_learned_from_a_pretrained_model_too(hub, tmp_path):
+    pixels, labels = colours()
+    data, changes = (pixels, 100.0 + 10 * labels), {"elastic": {"original_epochs": 6, "budgets": 1}}
+    result = raynas.search("auto", data, task="regression", out=tmp_path, **QUICK | changes)
+    assert result.settings.pretrained and result.test_score < 3  # guessing is 6.7 off
+
+
+def test_a_latency_limit_holds_in_onnxruntime_and_the_export_is_timed(tmp_path):
+    changes = {"limits": {"latency": "50ms", "macs": "300k"}, "latency": {"runtime": "onnxruntime"}}
+    brief = {"elastic": {"original_epochs": 1, "budgets": 1}}
+    sessions, session = [], onnxruntime.InferenceSession
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            onnxruntime, "InferenceSession", lambda *x, **y: sessions.append(1) or session(*x, **y)
+        )
+        result = raynas.search("auto", "digits", out=tmp_path, **QUICK | changes | brief)
+    assert len(sessions) > 16 and 0 < result.best.measured_latency <= 50
+    printed = CliRunner().invoke(app, ["export", str(tmp_path), "--format", "onnx"]).output
+    assert "ms in onnxruntime on this machine; the limit is 50 ms" in printed
+
+
+def test_the_finalists_share_the_time_that_is_left():
+    halving = Halving.__new__(Halving)
+    halving._settings, halving._roles = SimpleNamespace(time=100), "abc"
+    halving._record = SimpleNamespace(spend_on=lambda _: None, seconds={"training": 34})
+
+    def seconds(actors, later):
+        pool = SimpleNamespace(pool=SimpleNamespace(ready=actors))
+        halving._search = SimpleNamespace(plan=SimpleNamespace(closing=3), workers=pool)
+        return halving._seconds({"a": 2, "b": 1, "c": 1}, later, is_last=not later)
+
+    assert seconds(1, later=4) == {"a": 15, "b": 7.5, "c": 7.5}
+    assert seconds(2, later=4) == {"a": 30, "b": 15, "c": 15}
+    assert seconds(3, later=0) == {"a": 60, "b": 60, "c": 60}
+
+
+def sizing(sizes, tones=None, **settings):
+    tones = np.full(256, 1 / 256) if tones is None else tones
+    outline = Outline(1000, 10, 3, np.array(sizes), tones)
+    return Sizing(parse_settings({"data": "digits"}, settings), outline, most_macs=1e9)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "centre", "frame"),
+    [
+        ([(300, 400), (400, 300), (300, 400)], 1, (300, 300)),
+        ([(300, 400), (400, 300), (300, 400)], None, (300, 400)),
+        ([(40, 200)], 1, (40, 200)),
+    ],
+)
+def test_images_keep_their_aspect_ratio(sizes, centre, frame):
+    own = sizing(sizes, **{"data.centre": centre, "limits.macs": "5M"})
+    height, width = next(own.from_scratch()).size
+    assert own.frame == frame and width / height == pytest.approx(frame[1] / frame[0], rel=0.03)
+
+
+def test_each_design_and_model_is_as_large_as_the_limits_allow():
+    own = sizing([(500, 500)], limits={"macs": "20M", "params": "3M"})
+    assert all(14e6 < start.macs <= 20e6 for start in own.from_scratch())
+    names = [start.name for start in own.pretrained()]
+    assert names == ["mobilenetv3_small_100 at 128x128", "mobilenetv4_conv_small at 64x64"]
+
+
+def test_drawings_are_told_from_photographs_and_dark_scans():
+    drawing, scan = np.zeros((2, 256))
+    drawing[[0, 255]], scan[[0, 100]] = (0.1, 0.9), (0.9, 0.1)
+    verdicts = [sizing([(64, 64)], tones).unsuited() for tones in (drawing, scan, None)]
+    assert verdicts == ["black and white drawings", None, None]
+
+
+@pytest.mark.parametrize("backbone", [*BACKBONES, SMALLEST], ids=lambda backbone: backbone.name)
+def test_the_table_of_models_is_true(backbone):
+    with torch.device("meta"):
+        model = timm.create_model(backbone.name, num_classes=0)
+    macs = sum(count_macs(model, Example.of_images((3, 224, 224)))[0].values())
+    assert macs == pytest.approx(backbone.macs, rel=0.03)
+    assert sum(x.numel() for x in model.parameters()) == pytest.approx(backbone.params, rel=0.03)
+    assert model.pretrained_cfg["license"] == "apache-2.0"
+
+
+def test_missing_weights_are_an_error_that_names_the_way_out(tmp_path, monkeypatch):
+    def offline(*_):
+        raise ConnectionError("no route to the hub")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(RaynasError, match=r"no route to the hub.*--no-pretrained"):
+        raynas.search("auto", colours(), limits={"macs": "5M"}, out=tmp_path / "run", **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"time": "10s"}, "time=10 s is too short"),
+        ({"limits": {"macs": "25%"}}, "does not go with a limit that is a share"),
+        ({"method": "darts"}, "does not go with method=darts"),
+        ({"elastic": {"recipes": [{"rate": 1}]}}, "there is no setting 'rate'"),
+        ({"space": "darts", "training": {"flip": "auto"}}, "flip=auto is for a search inside"),
+    ],
+)
+def test_bad_requests_are_refused_before_anything_is_written(changes, message, tmp_path):
+    with pytest.raises(RaynasError, match=message):
+        raynas.search(**{"space": "auto", "data": "digits"} | changes, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_default_is_auto_unless_another_setting_needs_a_fixed_space():
+    requests = {}, {"method": "random"}, {"scale.width": 8}, {"task": "segmentation"}
+    spaces = [parse_settings({"data": "digits"}, request).space for request in requests]
+    assert spaces == ["auto", "nasbench-macro", "nasbench-macro", "unet"]
