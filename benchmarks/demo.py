@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-SECONDS, ACCURACY = 70, 0.95
+SECONDS, ACCURACY = 60, 0.95
 SCORE = """
 import sys
 sys.modules["raynas"] = None

@@ -18,7 +18,7 @@ from workloads import print_table
 
 CELLS = "--data {photos} --set data.size=16 --space nasbench201 --set scale.depth=1"
 CASES = {
-    "digits": "--data digits",
+    "digits": "--data digits --space nasbench-macro",
     "photos": "--data {photos} --set data.size=16 --set scale.width=16 --epochs 15",
     "cells": f"{CELLS} --epochs 15",
     "darts": f"{CELLS} --epochs 10 --method pc-darts --confirm 4",
