@@ -23,7 +23,7 @@ CASES = {
     "cells": f"{CELLS} --epochs 15",
     "darts": f"{CELLS} --epochs 10 --method pc-darts --confirm 4",
     "budget": "--data {cifar} --set data.size=16 --set scale.width=8 --time 4m",
-    "long": "--data {cifar} --limit macs=50M --time 20m",
+    "long": "--data {cifar} --space nasbench-macro --limit macs=50M --time 20m",
 }
 
 
