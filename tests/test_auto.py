@@ -19,6 +19,8 @@ from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.fine_tuning import FineTune
 from raynas.engine.work import Bench
 from raynas.inputs.candidates import Sizing
+from raynas.inputs.loading import new_inputs
+from raynas.pipeline.auto import _pretrained
 from raynas.pipeline.stages.halving import Halving
 from raynas.pipeline.stages.stage import Search
 from raynas.request.settings import parse_settings
@@ -26,6 +28,7 @@ from raynas.results.verdicts import verdicts
 from raynas.store.rows import Tables
 from raynas.supernet.inputs import Example
 from raynas.supernet.probe import count_macs
+from raynas.zoo import timm_models
 from raynas.zoo.backbones import BACKBONES, SMALLEST
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -238,6 +241,37 @@ def test_missing_weights_are_an_error_that_names_the_way_out(tmp_path, monkeypat
     with pytest.raises(RaynasError, match=r"no route to the hub.*--no-pretrained"):
         raynas.search("auto", colours(), limits={"macs": "5M"}, out=tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
+
+
+def test_one_missing_model_is_named_and_left_out(hub, monkeypatch):
+    download, said = timm_models.download, []
+
+    def partly(repository, way_out):
+        if "resnet" in repository:
+            raise RaynasError("no such model")
+        return download(repository, way_out)
+
+    monkeypatch.setattr("raynas.inputs.candidates.BACKBONES", hub)
+    monkeypatch.setattr(timm_models, "download", partly)
+    [start] = _pretrained(sizing([(32, 32)]), SimpleNamespace(say=said.append))
+    assert "efficientnet" in start.name and "test_resnet.r160_in1k is left off" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("space", "given", "expected"),
+    [
+        ("timm:test_resnet.r160_in1k", {"learning_rate": 0.02}, {"learning_rate": 0.02}),
+        ("timm:test_resnet.r160_in1k", {"weight_decay": 0.2}, {"weight_decay": 0.2}),
+        ("timm:test_resnet.r160_in1k", {"optimiser": "sgd"}, {"learning_rate": 0.05}),
+        ("convnet", {"optimiser": "adamw"}, {"learning_rate": 1e-3, "momentum": 0.9}),
+    ],
+)
+def test_the_user_s_training_settings_come_before_a_recipe_s(hub, space, given, expected):
+    request = raynas.api.parse_request(
+        space, {"source": colours(), "size": 16}, {"training": given}
+    )
+    training = new_inputs(*request).settings.original_training
+    assert training.model_dump(include=set(expected)) == expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from toys import SMALL, chain, draw, rows_of, supernet_of
 import raynas
 from raynas import Choice, RaynasError
 from raynas.cli import main
-from raynas.engine import latency
+from raynas.engine import latency, runtimes
 from raynas.engine.latency import LatencySettings, LatencyTable
 from raynas.request.settings import parse_settings
 from raynas.space.limits import Limits
@@ -42,7 +42,8 @@ def paused(channels, classes):
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(latency, "_clock", lambda images: Pause.now)
+    for module in (latency, runtimes):
+        monkeypatch.setattr(module, "clock", lambda device: Pause.now)
     monkeypatch.setattr(latency, "_MOST_ROUNDS", 3)
 
 
@@ -84,7 +85,7 @@ def test_a_table_from_another_machine_prices_a_search(cluster, tmp_path, monkeyp
         with pytest.raises(SystemExit, match=r"^0$"):
             main()
 
-    monkeypatch.setattr(latency, "_SECONDS", 0)
+    monkeypatch.setattr(runtimes, "_SECONDS", 0)
     file = tmp_path / "phone.json"
     command("--space=toys:chain", "--shape=1x8x8", "--classes=10", "--out", file)
     table = json.loads(file.read_text())

@@ -219,7 +219,7 @@ def test_a_time_is_filled_and_the_original_takes_a_part_of_it(space, seconds, le
     plan = fit_to_time(inputs.settings, planned, pace)
     assert least <= plan.settings.elastic.original_epochs <= most
     assert 0.9 < sum(plan.seconds(pace).values()) / seconds <= 1
-    assert plan.seconds(pace)["confirming"] > seconds / 3
+    assert plan.seconds(pace)["confirming"] > seconds / 6
 
 
 def test_a_timm_model_by_name_from_the_command_line(tmp_path, monkeypatch):

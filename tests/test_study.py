@@ -23,7 +23,9 @@ from raynas.data.augmentation import as_input
 from raynas.data.splits import TEST
 from raynas.evaluation import resume_study
 from raynas.networks.blocks import conv_norm_relu
+from raynas.store.folder import Folder
 from raynas.study.ledger import Ledger
+from raynas.study.settings import StudySettings
 from raynas.study.tables import tables
 
 QUICK = {"layout": "tongji", "progress": False, "size": 32, "threads": 1, "training": {"epochs": 2}}
@@ -170,3 +172,18 @@ def test_a_stored_study_of_format_1_opens(tmp_path):
     [row] = resume_study(out).to_pylist()
     assert (row["model"], row["database"], row["arr"]) == ("compcode", "palms", 1)
     assert (out / "tables/eer-separate.tex").exists()
+
+
+def test_a_stored_study_s_further_rows_keep_its_recipe():
+    ledger = Ledger(Folder(Path(__file__).parent / "stored/study-1"))
+    asked = StudySettings.model_validate(ledger.requests[0]["settings"])
+    assert [asked.training_settings(x).optimiser for x in (False, True)] == ["muon", "adamw"]
+    kept = asked.following(ledger.method())
+    ledger.check(kept.method(), [])
+    for pretrained in (False, True):
+        training = kept.training_settings(pretrained)
+        assert (training.optimiser, training.learning_rate, training.relative) == (
+            "sgd",
+            0.05,
+            False,
+        )

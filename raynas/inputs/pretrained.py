@@ -81,7 +81,8 @@ def with_its_defaults(
     else:
         elastic["original_epochs"] = np.clip(_SCRATCH_EPOCHS * steps, *_SCRATCH_STEPS) / steps
         epochs = max(round(elastic["original_epochs"] / 2), 1)
-    if given.get("optimiser", recipe["optimiser"]) not in (recipe["optimiser"], "adam"):
+    alike = ("adamw", "adam") if settings.pretrained else ("muon",)
+    if given.get("optimiser", alike[0]) not in alike:  # another optimiser has its own defaults
         recipe = {n: x for n, x in recipe.items() if n not in OptimiserSettings.model_fields}
         elastic.pop("recipes", None)
     defaults = _DEFAULTS | {"elastic": elastic}

@@ -95,9 +95,17 @@ def _pretrained(sizing: Sizing, display: Display) -> list[Start]:
     if not starts:
         why = f"suits {unsuited}" if unsuited else "meets the limits and the time"
         display.say(f"No pretrained model {why}, so the networks are trained from scratch")
+    faults: dict[str, RaynasError] = {}
     for start in starts:
-        timm_models.weights_file(start.space)
-    return starts
+        try:
+            timm_models.weights_file(start.space)
+        except RaynasError as error:
+            faults[start.space] = error
+    if faults and len(faults) == len(starts):
+        raise faults[starts[0].space]
+    for space in faults:
+        display.say(f"{space} is left off the shortlist, since its weights cannot be downloaded")
+    return [start for start in starts if start.space not in faults]
 
 
 def _check(settings: Settings, passed: Passed) -> None:

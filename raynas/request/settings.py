@@ -114,8 +114,12 @@ class ElasticSettings(Section):
     @field_validator("recipes")
     @classmethod
     def _typed(cls, recipes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        typed = (validated(TrainingSettings, x, "elastic.recipes.") for x in recipes)
-        return [x.model_dump(mode="json", exclude_unset=True) for x in typed]
+        return [
+            validated(TrainingSettings, x, "elastic.recipes.").model_dump(
+                mode="json", include=set(x)
+            )
+            for x in recipes
+        ]
 
 
 class SearchSettings(Section):

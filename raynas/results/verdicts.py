@@ -61,13 +61,12 @@ def _against_the_baseline(result: Result, baseline: Finalist) -> str:
     best, metric, shortlist = result.best, result.metric, result.run.manifest.shortlist
     model = shortlist[0].name if shortlist else result.settings.space or "the model"
     height = baseline.architecture.get(RESOLUTION)
-    name = (
-        f"the baseline, {model.partition(' at ')[0]} with nothing cut "
-        f"({f'{height} pixels high, ' if height else ''}"
-        f"{format_quantity(baseline.costs['macs'])} MACs)"
-    )
+    facts = [f"{height} pixels high"] if height else []
+    facts.append(f"{format_quantity(baseline.costs['macs'])} MACs")
+    facts += [f"first of {len(shortlist)} in a quick trial"] * (len(shortlist) > 1)
+    name = f"the baseline, {model.partition(' at ')[0]} with nothing cut ({', '.join(facts)})"
     if best.row.key == baseline.key:
-        return f"The search gained nothing over {name}, which is itself the best network."
+        return f"The search gained nothing over {name}: that is the best network."
     own, other = best.row.score, baseline.score
     gap = metric.format_gap(
         abs(own.merit - other.merit), math.hypot(own.standard_error, other.standard_error)
