@@ -217,7 +217,7 @@ def main():
     parser.add_argument("cache", type=lambda name: Path(name).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2, 3])
     parser.add_argument("--limits", nargs="+", type=float, choices=LIMITS, default=LIMITS)
     parser.add_argument("--seconds", type=int, default=360)
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])

@@ -24,8 +24,10 @@ from raynas.pipeline.auto import _pretrained
 from raynas.pipeline.stages.halving import Halving
 from raynas.pipeline.stages.stage import Search
 from raynas.request.settings import parse_settings
+from raynas.results.front import front_of
 from raynas.results.verdicts import verdicts
-from raynas.store.rows import Tables
+from raynas.scores import Score
+from raynas.store.rows import Row, Tables
 from raynas.supernet.inputs import Example
 from raynas.supernet.probe import count_macs
 from raynas.zoo import timm_models
@@ -172,6 +174,16 @@ def test_a_latency_limit_holds_in_onnxruntime_and_the_export_is_timed(tmp_path):
     assert len(sessions) > 16 and 0 < result.best.measured_latency <= 50
     printed = CliRunner().invoke(app, ["export", str(tmp_path), "--format", "onnx"]).output
     assert "ms in onnxruntime on this machine; the limit is 50 ms" in printed
+
+
+@pytest.mark.parametrize(("smaller", "front"), [(0.8, [20, 10]), (0.92, [20, 10]), (0.99, [10])])
+def test_a_larger_network_gives_way_only_to_a_clearly_better_one(smaller, front):
+    rows = [
+        Row({"width": str(macs)}, Score(merit, 0.02, 1 - merit), {"macs": macs, "params": macs})
+        for macs, merit in {10: smaller, 20: 0.9}.items()
+    ]
+    settings = parse_settings({"data": "digits", "elastic.rivals": 4})
+    assert [row.costs["macs"] for row in front_of(rows, settings, {})] == front
 
 
 def test_the_finalists_share_the_time_that_is_left():

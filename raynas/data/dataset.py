@@ -304,7 +304,8 @@ def outline(settings: DataSettings, passed: Any = None) -> Outline:
     for image in _some_images(listing):
         shapes.append(image.shape)
         tones += np.bincount(image.ravel(), minlength=len(tones)) / image.size
-    sizes, channels = np.array(shapes)[:, :2], max(shape[2] for shape in shapes)
+    sizes = np.array([shape[:2] for shape in shapes])
+    channels = max(shape[2] for shape in shapes)
     return Outline(len(listing.labels), len(listing.classes), channels, sizes, tones / tones.sum())
 
 

@@ -1,6 +1,7 @@
 """SGD, Adam, AdamW and Muon. They leave alone weights without a gradient; their state is arrays."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -146,8 +147,8 @@ class Optimiser:
         """Factors are rounded to powers of the root of 2, so that layers share fused updates."""
         scale, (factor, decay) = self.buffers[SCALE + name], self._rules[name]
         if not scale:
-            size = self.parameters[name].square().mean().sqrt() / _USUAL_SCALE
-            scale.copy_(2 ** ((2 * size.log2()).round() / 2) if size else 1)
+            size = self.parameters[name].square().mean().sqrt().item() / _USUAL_SCALE
+            scale.fill_(2 ** (round(2 * math.log2(size)) / 2) if 0 < size < math.inf else 1)
         self._rules[name] = factor * scale.item(), decay
 
     def _is_muon_s(self, name: str) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raynas.errors import RaynasError
 from raynas.request.settings import Settings, objective_name
+from raynas.searchers.judging import clearly_above
 from raynas.space.front import non_dominated
 from raynas.store.rows import Finalist, Row, Tables
 from raynas.store.run import Run
@@ -39,7 +40,29 @@ def front_of(rows: Sequence[R], settings: Settings, timings: Mapping[str, float]
         rows = [row for row in rows if timings.get(row.key, 0) <= allowed]
     rows = sorted(rows, key=lambda r: (r.score.loss, r.costs["macs"], r.costs["params"], r.key))
     objectives = minimised(rows, settings)
+    if settings.has_baseline:
+        return _unless_clearly_beaten(rows, objectives)
     return [rows[i] for i in non_dominated(objectives) if objectives[i, 0] < _WORST]
+
+
+def _unless_clearly_beaten(rows: Sequence[R], objectives: np.ndarray) -> list[R]:
+    """Return the networks of a few budgets, the largest first.
+
+    Twice the MACs are nearly always worth some accuracy, which a few hundred validation examples
+    can hide. So a network gives way only to a cheaper one that is clearly better.
+    """
+    kept = [
+        row
+        for row, own in zip(rows, objectives, strict=True)
+        if own[0] < _WORST
+        and not any(
+            other[0] < _WORST
+            and all(other[1:] <= own[1:])
+            and clearly_above(rival.score, row.score)
+            for rival, other in zip(rows, objectives, strict=True)
+        )
+    ]
+    return sorted(kept, key=lambda row: -row.costs["macs"])
 
 
 def read_front(run: Run, settings: Settings) -> list[Row]:

@@ -106,7 +106,7 @@ class Result:
     """A finished run.
 
     Attributes:
-        front: The Pareto front, with the best score first.
+        front: The Pareto front, with the best network first.
         metric: The `name` and the `mode` of what a score is.
         decoded: Of a differentiable search, the most probable architectures and how probable.
         classes: The name of each of the networks' outputs, where they are known.

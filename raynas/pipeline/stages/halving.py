@@ -112,7 +112,7 @@ class Halving:
             for band in racing:
                 self._fields[band] = self._better_half(self._fields[band])
         winners = {field[0]: last[band] for band, field in enumerate(self._fields)}
-        if settings.elastic.refit:  # a network that another beats in all respects needs no more
+        if settings.elastic.refit:  # a network that has left the front needs no more
             rows = [self._latest[path] for path in winners if self._latest[path].file]
             front = front_of(rows, settings, self._search.run.manifest.timings)
             winners = {path: x for path, x in winners.items() if self._latest[path] in front}
