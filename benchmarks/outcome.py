@@ -19,12 +19,18 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
+import timm
 from metering import cached
 from outcome_data import NAMES, folders
 from PIL import Image, ImageOps
 from workloads import print_table
 
-LIMITS, LATENCY = (10e6, 20e6, 50e6), 1.0  # MACs, and milliseconds in onnxruntime
+import raynas
+from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
+from raynas.supernet.inputs import Example
+
+LIMITS = 10e6, 20e6, 50e6
+LATENCY = 128, 1.15  # the limit is so many times the stock model's at this side; 136 would not fit
 STOCK = "mobilenetv3_small_100.lamb_in1k"
 STOCK_SIDES = {10e6: 80, 20e6: 128, 50e6: 192}  # no other stock model validated better
 FLOORS = {"flowers": 0.89, "cifar10": 0.82}  # under 20M MACs, in six minutes
@@ -71,8 +77,8 @@ def searched(args, name, seed, seconds, *options, whole_front=False):
         rows = []
         for place, row in enumerate(pq.read_table(run / "front.parquet").to_pylist()):
             if whole_front or not place:
-                file = command("-m", "raynas", "export", run, "--format=onnx", f"--network={place}")
-                rows.append({"macs": row["macs"], **judged(file.strip(), kept), **spent})
+                file = raynas.export(run, place, format="onnx")
+                rows.append({"macs": row["macs"], **judged(file, kept), **spent})
         return rows
 
     return cached(args.cache / f"{label}.json", compute)
@@ -169,28 +175,25 @@ def scratch(args):
     require(np.mean(leads) >= 0.01, "under a point ahead over three budgets")
 
 
-def fastest_side(limit):
-    """Return the highest side at which the stock model meets a limit in onnxruntime."""
-    import timm
-
-    from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
-    from raynas.supernet.inputs import Example
-
-    model, sides = timm.create_model(STOCK, num_classes=10), range(48, 225, 8)
-    settings = LatencySettings(runtime="onnxruntime")
-    passes = [one_pass(model, Example.of_images((3, side, side)), settings) for side in sides]
-    return max(x for x, ms in zip(sides, time_passes(passes, settings), strict=True) if ms <= limit)
+def stock_milliseconds(side):
+    model, settings = (
+        timm.create_model(STOCK, num_classes=10),
+        LatencySettings(runtime="onnxruntime"),
+    )
+    return time_passes([one_pass(model, Example.of_images((3, side, side)), settings)], settings)[0]
 
 
 def latency(args):
-    table, side = [], cached(args.cache / "side.json", lambda: fastest_side(LATENCY))
-    options = f"--limit=latency={LATENCY}ms", "--set=latency.runtime=onnxruntime"
+    table, (side, slack) = [], LATENCY
+    limit = cached(args.cache / "limit.json", lambda: round(slack * stock_milliseconds(side), 2))
+    options = f"--limit=latency={limit}ms", "--set=latency.runtime=onnxruntime"
+    print(f"The limit is {limit} ms")
     for name in args.sets:
         common = [(args, name, seed, args.seconds) for seed in args.seeds]
         fronts = [searched(*own, *options, whole_front=True) for own in common]
         ours, theirs = [front[0] for front in fronts], [stock(*own, side) for own in common]
         slowest = max(row["ms"] for front in fronts for row in front)
-        require(slowest <= LATENCY, f"{name}: a network takes {slowest:.2f} ms")
+        require(slowest <= limit, f"{name}: a network takes {slowest:.2f} ms")
         row = {"Data": name, "raynas": shown(ours), "Its slowest, ms": f"{slowest:.2f}"}
         gap = lead(ours, theirs, f"{name} under a latency limit")
         table.append(row | {f"Stock at {side}": shown(theirs), "Lead": gap})
@@ -217,9 +220,9 @@ def main():
     parser.add_argument("cache", type=lambda name: Path(name).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4])
     parser.add_argument("--limits", nargs="+", type=float, choices=LIMITS, default=LIMITS)
-    parser.add_argument("--seconds", type=int, default=360)
+    parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])
     parser.add_argument("--recipe", choices=["usual", "best"], default="best", help="the peers'")
     args = parser.parse_args()

@@ -97,7 +97,7 @@ def stock(args, data, deadline):
         for weight in weights[: np.searchsorted(counts, 0.02 * counts[-1])]:
             weight.requires_grad_(False)
         scales = [10 * x.square().mean().sqrt().item() if x.ndim > 1 else 1 for x in weights]
-        rates = [(args.rate or 2e-4) * scale for scale in scales]
+        rates = [(args.rate or 3e-4) * scale for scale in scales]
         groups = [{"params": [x], "lr": rate} for x, rate in zip(weights, rates, strict=True)]
     optimiser = torch.optim.AdamW(groups, fused=True)
     train(network, [optimiser], data, side, deadline, 32, args.flip, 0.05, args.recipe == "best")

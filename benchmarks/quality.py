@@ -121,6 +121,25 @@ def picks(args):
     print_table(rows)
 
 
+def objectives(args):
+    """Ten confirmations after a search for accuracy alone, and after one for the default front."""
+    table, rows = table_of(args.data, NB201), []
+    truth, seeds = getattr(table, args.column), range(args.seeds[0], args.seeds[0] + args.searches)
+    largest = by_flops(table, truth, None, 10)
+    for label, changes in {"front": {"objectives": ["accuracy", "macs"]}, "default": {}}.items():
+        runs = trained(args, NB201, label, **changes)
+        found = [winner(confirmed(runs[seed % len(runs)], 10, seed)) for seed in seeds]
+        rows.append(
+            {
+                "Objectives": ", ".join(changes.get("objectives", ["accuracy"])),
+                "Its pick": spread(truth[[best_of_top(run, 1) for run in runs]]),
+                "10 confirmations": spread(truth[found], float(largest)),
+                "The 10 largest": largest,
+            }
+        )
+        print_table(rows[-1:])
+
+
 def limits(args):
     rows = []
     for name, limit, target in [(NB201, 40, 91.02), (NB201, 80, 93.61), (MACRO, 50, 91.97)]:
@@ -263,7 +282,8 @@ def spos(args, name=NB201):
 
 
 def main():
-    parts = {f.__name__: f for f in (picks, limits, misleading, ranking, figures, recipes, longer)}
+    functions = picks, objectives, limits, misleading, ranking, figures, recipes, longer
+    parts = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "parts", nargs="*", help=f"of {', '.join(parts)}; default: all but the last two"

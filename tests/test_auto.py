@@ -14,15 +14,19 @@ from typer.testing import CliRunner
 import raynas
 from raynas import RaynasError
 from raynas.cli import app
+from raynas.cluster.start import Connection
 from raynas.data.dataset import Outline
 from raynas.data.splits import TRAIN, VALIDATION
 from raynas.engine.fine_tuning import FineTune
+from raynas.engine.trainer import Trainer
 from raynas.engine.work import Bench
 from raynas.inputs.candidates import Sizing
 from raynas.inputs.loading import new_inputs
-from raynas.pipeline.auto import _pretrained
+from raynas.pipeline import auto
+from raynas.pipeline.display import Display
 from raynas.pipeline.stages.halving import Halving
 from raynas.pipeline.stages.stage import Search
+from raynas.pipeline.throughput import trainable_work
 from raynas.request.settings import parse_settings
 from raynas.results.front import front_of
 from raynas.results.verdicts import verdicts
@@ -155,6 +159,32 @@ def test_with_ample_time_three_designs_are_tried(tmp_path, monkeypatch):
     assert result.test_score > 0.9 and result.best.macs == shortlist[0].macs
 
 
+def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(hub, monkeypatch):
+    def chosen(pace, **more):
+        monkeypatch.setattr(auto, "trainable_work", lambda *_, **__: pace)
+        request = raynas.api.parse_request("auto", colours(), {"time": "2m"} | more)
+        return auto.chosen_inputs(*request, Connection(None), Display(False))
+
+    fast, slow = chosen(1e13), chosen(1.5e10, **{"elastic.rivals": 3})
+    assert slow.shortlist[0].macs <= 2.5e6 < fast.shortlist[0].macs
+    facts = [
+        (x.method, len(x.elastic.recipes), x.elastic.rivals) for x in (fast.settings, slow.settings)
+    ]
+    assert facts == [("pdnas", 2, 4), ("spos", 1, 3)]
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_this_machine_s_pace_is_timed_only_for_a_run_with_a_time(pretrained, monkeypatch):
+    monkeypatch.setattr(Trainer, "step_seconds", lambda trainer, _: trainer.fit_until(1) and 1.0)
+    untimed, timed = (
+        trainable_work(
+            parse_settings({"data": "digits", "cluster.threads": 1}, x), False, pretrained
+        )
+        for x in ({}, {"time": 600})
+    )
+    assert untimed == 7e9 * 570 and timed == pytest.approx(16 * 19.3e6 * 570, rel=0.04)
+
+
 def test_numbers_are_learned_from_a_pretrained_model_too(hub, tmp_path):
     pixels, labels = colours()
     data, changes = (pixels, 100.0 + 10 * labels), {"elastic": {"original_epochs": 6, "budgets": 1}}
@@ -265,7 +295,7 @@ def test_one_missing_model_is_named_and_left_out(hub, monkeypatch):
 
     monkeypatch.setattr("raynas.inputs.candidates.BACKBONES", hub)
     monkeypatch.setattr(timm_models, "download", partly)
-    [start] = _pretrained(sizing([(32, 32)]), SimpleNamespace(say=said.append))
+    [start] = auto._pretrained(sizing([(32, 32)]), SimpleNamespace(say=said.append))
     assert "efficientnet" in start.name and "test_resnet.r160_in1k is left off" in said[0]
 
 

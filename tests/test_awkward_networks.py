@@ -14,7 +14,7 @@ from toys import SHAPE, calibrate, cells, draw, predict, supernet_of
 from raynas import Cell, Choice, Supernet
 from raynas.cluster.shipping import serialise
 from raynas.data.splits import TRAIN, VALIDATION
-from raynas.engine.latency import LatencySettings, time_networks
+from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.exports.formats import as_program, as_tensors
@@ -131,11 +131,12 @@ def test_a_recurrent_layer_with_computed_weights_is_copied_after_a_step(name):
 
 
 def test_a_squeezing_network_is_timed_on_one_image(monkeypatch):
-    monkeypatch.setattr("raynas.engine.latency._SECONDS", 0)
+    monkeypatch.setattr("raynas.engine.runtimes._SECONDS", 0)
     supernet = Supernet(NETWORKS["squeeze"](), SHAPE)
     spent, output = meter(supernet.network, torch.rand(1, *SHAPE), lambda: 0)
     assert (len(spent), output.shape) == (5, (1, 10))
-    assert np.all(time_networks(supernet, [supernet.extract((0, 0))], LatencySettings()) > 0)
+    run = one_pass(supernet.extract((0, 0)), supernet.example, LatencySettings())
+    assert np.all(time_passes([run], LatencySettings()) > 0)
 
 
 def test_each_module_keeps_its_own_mode():

@@ -17,7 +17,8 @@ from raynas import Choice, Dim, RaynasError, Supernet, sliced
 from raynas.discriminator.ordered import OrderedShrinker
 from raynas.engine import frozen
 from raynas.engine.depthwise import Depthwise
-from raynas.engine.latency import LatencySettings, LatencyTable
+from raynas.engine.latency import LatencyTable
+from raynas.engine.runtimes import LatencySettings
 from raynas.engine.scorer import Scorer, ScoringSettings
 from raynas.engine.trainer import Trainer, TrainingSettings
 from raynas.request.settings import parse_settings

@@ -14,7 +14,8 @@ import raynas
 from raynas import Choice, RaynasError
 from raynas.cli import main
 from raynas.engine import latency, runtimes
-from raynas.engine.latency import LatencySettings, LatencyTable
+from raynas.engine.latency import LatencyTable
+from raynas.engine.runtimes import LatencySettings
 from raynas.request.settings import parse_settings
 from raynas.space.limits import Limits
 from raynas.store.run import Run

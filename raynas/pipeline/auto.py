@@ -5,11 +5,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from raynas.cluster import layout
 from raynas.cluster.start import Connection
 from raynas.data.dataset import Outline, load_dataset, outline, reopen_dataset
 from raynas.data.loaders import are_loaders
-from raynas.engine.recipes import FROM_SCRATCH
 from raynas.errors import RaynasError
 from raynas.inputs.candidates import Size, Sizing, Start
 from raynas.inputs.loading import Inputs, Passed, new_inputs
@@ -17,6 +15,7 @@ from raynas.inputs.tasks import built_in_task, user_task
 from raynas.pipeline.display import Display
 from raynas.pipeline.plan import too_short
 from raynas.pipeline.shortlist import Trial
+from raynas.pipeline.throughput import STARTING, trainable_work
 from raynas.request.settings import Settings
 from raynas.store.run import Candidate
 from raynas.supernet.pretrained import width_at
@@ -32,11 +31,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "search": {"evaluations": 48, "population": 16},
 }
 _BUDGETS = 3
-_STARTING, _USUAL_TIME = 30, 600  # seconds; networks are sized for the second if none is given
-# A network's MACs times the images that it trains on in a second, roughly: on a core, and on a GPU.
-_PACES = {"cpu": 7e9, "cuda": 1e12}
 # The images, counting each epoch's, that a network must be able to train on within the time.
-_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 10_000, 24_000, 7
+_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 6000, 12_000, 4
+_AMPLE_IMAGES = 25_000  # with fewer, shrinking and a second recipe cost more time than they repay
+_LEAN: dict[str, dict[str, Any]] = {"elastic": {"rivals": 2}, "search": {"evaluations": 24}}
 _FEWEST_MACS = 1e5
 _DESIGN_SHARE, _DESIGN_EPOCHS = 0.03, 4  # designs are tried if each has so many in this share
 _CLEAR_LEAD = 0.97  # the share of the plain ResNet's loss that another design must be under
@@ -48,13 +46,18 @@ def chosen_inputs(
 ) -> Inputs:
     """Return the inputs of a search inside the most promising uncut network."""
     _check(settings, passed)
-    settings, own_task = _with_defaults(settings), user_task(settings, passed.task)
+    asked, settings, own_task = settings, _with_defaults(settings), user_task(settings, passed.task)
     found = outline(settings.data, passed.data)
     can_grow = not connection.open()
-    work = _work(settings, can_grow)
-    sizing = Sizing(settings, found, work / _FINE_TUNING_IMAGES)
-    starts, seconds = _pretrained(sizing, display) if settings.pretrained else [], 0.0
+    sizing, starts, seconds = Sizing(settings, found, math.inf), [], 0.0
+    if settings.pretrained and not (unsuited := sizing.unsuited()):
+        work = trainable_work(settings, can_grow, pretrained=True)
+        starts = _pretrained(Sizing(settings, found, work / _FINE_TUNING_IMAGES), display)
+    if settings.pretrained and not starts:
+        why = f"suits {unsuited}" if unsuited else "meets the limits and the time"
+        display.say(f"No pretrained model {why}, so the networks are trained from scratch")
     if not starts:
+        work = trainable_work(settings, can_grow, pretrained=False)
         starts, seconds = _designs(settings, found, work)
 
     sized = settings.with_defaults("data", {"size": _reading_size(sizing.frame, starts)})
@@ -77,24 +80,25 @@ def chosen_inputs(
         again = reopen_dataset(sized.reading, data.shape[0], data.splits, passed.data)
         data = replace(again, left_out=data.left_out, notes=data.notes)
     chosen = {"space": best.space, "scale": best.scale, "pretrained": best.space != CONVNET}
-    return replace(new_inputs(sized.changed(chosen), passed, data), shortlist=shortlist)
+    inputs = replace(new_inputs(sized.changed(chosen), passed, data), shortlist=shortlist)
+    if settings.time and work < _AMPLE_IMAGES * best.macs:
+        return replace(inputs, settings=_for_little_time(asked, inputs.settings))
+    return inputs
 
 
-def _work(settings: Settings, can_grow: bool) -> float:
-    """Return about how many MACs times images one trainer gets through within the run's time."""
-    cluster = layout.resolve(settings.cluster, FROM_SCRATCH["batch"], can_grow=can_grow)
-    cores = math.sqrt(cluster.threads or 1) if cluster.device == "cpu" else 1
-    seconds = settings.time or _USUAL_TIME
-    return _PACES[cluster.device] * cores * max(seconds - _STARTING, seconds / 4)
+def _for_little_time(asked: Settings, settings: Settings) -> Settings:
+    """Return the settings with a brief search and one recipe, unless the user has chosen others."""
+    for section, values in _LEAN.items():
+        given = getattr(asked, section).model_dump(exclude_unset=True)
+        settings = settings.changed({section: values | given})
+    if "recipes" not in asked.elastic.model_fields_set:
+        settings = settings.changed({"elastic.recipes": settings.elastic.recipes[:1]})
+    return settings if "method" in asked.model_fields_set else settings.changed({"method": "spos"})
 
 
 def _pretrained(sizing: Sizing, display: Display) -> list[Start]:
     """Return the published models to try. Their weights are fetched before any long work."""
-    unsuited = sizing.unsuited()
-    starts = [] if unsuited else sizing.pretrained()
-    if not starts:
-        why = f"suits {unsuited}" if unsuited else "meets the limits and the time"
-        display.say(f"No pretrained model {why}, so the networks are trained from scratch")
+    starts = sizing.pretrained()
     faults: dict[str, RaynasError] = {}
     for start in starts:
         try:
@@ -119,8 +123,8 @@ def _check(settings: Settings, passed: Passed) -> None:
             f"the space auto is chosen during the run, and does not go with {what}; name a space, "
             "as in --space nasbench-macro"
         )
-    if settings.time and settings.time < _STARTING:
-        raise too_short(settings.time, _STARTING)
+    if settings.time and settings.time < STARTING:
+        raise too_short(settings.time, STARTING)
 
 
 def _with_defaults(settings: Settings) -> Settings:

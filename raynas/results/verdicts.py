@@ -74,7 +74,7 @@ def _against_the_baseline(result: Result, baseline: Finalist) -> str:
     size = f"with {best.macs / baseline.costs['macs']:.0%} of its MACs"
     if clearly_above(own, other):
         return f"The search gained {gap} over {name}, {size}."
-    side = "ahead" if own.merit > other.merit else "behind"
+    side = "ahead" if own.merit >= other.merit else "behind"
     return f"The search gained nothing beyond noise over {name}: it is {gap} {side}, {size}."
 
 
