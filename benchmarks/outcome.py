@@ -222,7 +222,7 @@ def main():
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4])
     parser.add_argument("--limits", nargs="+", type=float, choices=LIMITS, default=LIMITS)
-    parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--seconds", type=int, default=360)
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])
     parser.add_argument("--recipe", choices=["usual", "best"], default="best", help="the peers'")
     args = parser.parse_args()

@@ -1,5 +1,6 @@
 """The space `auto`, from a request to a front that is ready to use."""
 
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -165,7 +166,7 @@ def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(hub, monkeypat
         request = raynas.api.parse_request("auto", colours(), {"time": "2m"} | more)
         return auto.chosen_inputs(*request, Connection(None), Display(False))
 
-    fast, slow = chosen(1e13), chosen(1.5e10, **{"elastic.rivals": 3})
+    fast, slow = chosen(1e13), chosen(1.1e10, **{"elastic.rivals": 3})
     assert slow.shortlist[0].macs <= 2.5e6 < fast.shortlist[0].macs
     facts = [
         (x.method, len(x.elastic.recipes), x.elastic.rivals) for x in (fast.settings, slow.settings)
@@ -178,7 +179,7 @@ def test_this_machine_s_pace_is_timed_only_for_a_run_with_a_time(pretrained, mon
     monkeypatch.setattr(Trainer, "step_seconds", lambda trainer, _: trainer.fit_until(1) and 1.0)
     untimed, timed = (
         trainable_work(
-            parse_settings({"data": "digits", "cluster.threads": 1}, x), False, pretrained
+            parse_settings({"data": "digits", "cluster.threads": 1}, x), False, pretrained, math.inf
         )
         for x in ({}, {"time": 600})
     )
@@ -295,7 +296,7 @@ def test_one_missing_model_is_named_and_left_out(hub, monkeypatch):
 
     monkeypatch.setattr("raynas.inputs.candidates.BACKBONES", hub)
     monkeypatch.setattr(timm_models, "download", partly)
-    [start] = auto._pretrained(sizing([(32, 32)]), SimpleNamespace(say=said.append))
+    [start] = auto._downloaded(sizing([(32, 32)]).pretrained(), SimpleNamespace(say=said.append))
     assert "efficientnet" in start.name and "test_resnet.r160_in1k is left off" in said[0]
 
 

@@ -32,8 +32,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _BUDGETS = 3
 # The images, counting each epoch's, that a network must be able to train on within the time.
-_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 6000, 12_000, 4
+_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 4500, 9000, 3
 _AMPLE_IMAGES = 25_000  # with fewer, shrinking and a second recipe cost more time than they repay
+_LEAN_MODELS = 2
 _LEAN: dict[str, dict[str, Any]] = {"elastic": {"rivals": 2}, "search": {"evaluations": 24}}
 _FEWEST_MACS = 1e5
 _DESIGN_SHARE, _DESIGN_EPOCHS = 0.03, 4  # designs are tried if each has so many in this share
@@ -51,13 +52,15 @@ def chosen_inputs(
     can_grow = not connection.open()
     sizing, starts, seconds = Sizing(settings, found, math.inf), [], 0.0
     if settings.pretrained and not (unsuited := sizing.unsuited()):
-        work = trainable_work(settings, can_grow, pretrained=True)
-        starts = _pretrained(Sizing(settings, found, work / _FINE_TUNING_IMAGES), display)
+        work = trainable_work(settings, can_grow, pretrained=True, began=display.began)
+        starts = Sizing(settings, found, work / _FINE_TUNING_IMAGES).pretrained()
+        is_brief = starts and work < _AMPLE_IMAGES * starts[0].macs
+        starts = _downloaded(starts[:_LEAN_MODELS] if is_brief else starts, display)
     if settings.pretrained and not starts:
         why = f"suits {unsuited}" if unsuited else "meets the limits and the time"
         display.say(f"No pretrained model {why}, so the networks are trained from scratch")
     if not starts:
-        work = trainable_work(settings, can_grow, pretrained=False)
+        work = trainable_work(settings, can_grow, pretrained=False, began=display.began)
         starts, seconds = _designs(settings, found, work)
 
     sized = settings.with_defaults("data", {"size": _reading_size(sizing.frame, starts)})
@@ -96,9 +99,8 @@ def _for_little_time(asked: Settings, settings: Settings) -> Settings:
     return settings if "method" in asked.model_fields_set else settings.changed({"method": "spos"})
 
 
-def _pretrained(sizing: Sizing, display: Display) -> list[Start]:
-    """Return the published models to try. Their weights are fetched before any long work."""
-    starts = sizing.pretrained()
+def _downloaded(starts: list[Start], display: Display) -> list[Start]:
+    """Return the models whose weights can be had. They are fetched before any long work."""
     faults: dict[str, RaynasError] = {}
     for start in starts:
         try:

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 _SCORING_SHARE, _BRIEF_SCORING_SHARE = 0.3, 0.1
 # Of what is then left. The second is for an original that is itself the first budget's network.
 _ORIGINAL_SHARE, _FINAL_ORIGINAL_SHARE = 0.3, 0.55
-_FINALISTS_SHARE = 0.08  # at least
+_FINALISTS_SHARE = 0.03  # at least
 _FULL_STAGES = 2  # the factor by which paths are cut before stages of shrinking are
-_FEWEST_STEPS = 30  # of an original, below which it learns next to nothing
+_FEWEST_STEPS = 10  # of an original, beside those of any trial
 _CLOSING_SECONDS = 3.0
 _CLOSE = 1.1  # a latency table may be so far off
 _DECENT_EPOCHS = 3  # of the supernet, which are worth more than a long list of finalists

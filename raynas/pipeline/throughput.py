@@ -1,6 +1,7 @@
 """How much training a run's time allows, by which `auto` sizes its networks."""
 
 import math
+import time
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from raynas.zoo import timm_models
 from raynas.zoo.backbones import BACKBONES
 from raynas.zoo.convnets import plain_convnet
 
-STARTING = 30  # seconds that pass before a run's first step, about
+STARTING = 30  # seconds that pass before a run's first step, at least
+_STILL_TO_START = 2.2  # that time over what has passed by now; both are mostly imports
 _USUAL_TIME = 600  # for which networks are sized if none is given
 _PACES = {"cpu": 7e9, "cuda": 1e12}  # MACs times images in a second, on a usual core or GPU
-_BATCH, _SECONDS = 16, 0.2  # of the timing
+_BATCH, _SECONDS = 16, 0.6  # of the timing
 
 
-def trainable_work(settings: Settings, can_grow: bool, pretrained: bool) -> float:
+def trainable_work(settings: Settings, can_grow: bool, pretrained: bool, began: float) -> float:
     """Return about how many MACs times images one trainer gets through within the run's time.
 
     CPUs differ fivefold, so this machine's is timed. A run without a time takes a usual pace, so
@@ -34,10 +36,12 @@ def trainable_work(settings: Settings, can_grow: bool, pretrained: bool) -> floa
     cluster = layout.resolve(settings.cluster, FROM_SCRATCH["batch"], can_grow=can_grow)
     threads, seconds = cluster.threads or 1, settings.time or _USUAL_TIME
     pace = _PACES[cluster.device] * (math.sqrt(threads) if cluster.device == "cpu" else 1)
+    starting: float = STARTING
     if settings.time and cluster.device == "cpu" and not can_grow:
         with torch_threads(threads), seeded_torch(0, "throughput"):
             pace = _timed_pace(pretrained)
-    return pace * max(seconds - STARTING, seconds / 4)
+        starting = max(STARTING, _STILL_TO_START * (time.monotonic() - began))
+    return pace * max(seconds - starting, seconds / 4)
 
 
 def _timed_pace(pretrained: bool) -> float:
