@@ -29,8 +29,9 @@ import raynas
 from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
 from raynas.supernet.inputs import Example
 
-LIMITS = 10e6, 20e6, 50e6
-LATENCY = 128, 1.15  # the limit is so many times the stock model's at this side; 136 would not fit
+# The seconds that each contender has, by the limit on MACs, and from scratch.
+SECONDS, SCRATCH_SECONDS = {10e6: 180, 20e6: 360, 50e6: 180}, 120
+LATENCY = 10e6, 1.15  # the limit is so many times the latency of the stock model for these MACs
 STOCK = "mobilenetv3_small_100.lamb_in1k"
 STOCK_SIDES = {10e6: 80, 20e6: 128, 50e6: 192}  # no other stock model validated better
 FLOORS = {"flowers": 0.89, "cifar10": 0.82}  # under 20M MACs, in six minutes
@@ -122,7 +123,7 @@ def pretrained(args):
     for name in args.sets:
         curves = []
         for limit in args.limits:
-            seconds, seeds, option = args.seconds, args.seeds, f"--limit=macs={limit:.0f}"
+            seconds, seeds, option = args.seconds or SECONDS[limit], args.seeds, f"--limit=macs={limit:.0f}"
             ours = [searched(args, name, seed, seconds, option)[0] for seed in seeds]
             theirs = [stock(args, name, seed, seconds, STOCK_SIDES[limit]) for seed in seeds]
             row = {"Data": name, "Limit": f"{limit / 1e6:g}M", "raynas": shown(ours)}
@@ -151,7 +152,7 @@ def scratch(args):
     for name in args.sets:
         ours, whole, split = [], [], []
         for seed in args.seeds:
-            common = args, name, seed, args.seconds
+            common = args, name, seed, args.seconds or SCRATCH_SECONDS
             front = searched(*common, "--limit=macs=20M", "--no-pretrained", whole_front=True)
             fitting = [next((x for x in front if x["macs"] <= b), {"accuracy": 0}) for b in budgets]
             ours.append(fitting)
@@ -184,12 +185,13 @@ def stock_milliseconds(side):
 
 
 def latency(args):
-    table, (side, slack) = [], LATENCY
+    table, (macs, slack) = [], LATENCY
+    side, seconds = STOCK_SIDES[macs], args.seconds or SECONDS[macs]
     limit = cached(args.cache / "limit.json", lambda: round(slack * stock_milliseconds(side), 2))
     options = f"--limit=latency={limit}ms", "--set=latency.runtime=onnxruntime"
     print(f"The limit is {limit} ms")
     for name in args.sets:
-        common = [(args, name, seed, args.seconds) for seed in args.seeds]
+        common = [(args, name, seed, seconds) for seed in args.seeds]
         fronts = [searched(*own, *options, whole_front=True) for own in common]
         ours, theirs = [front[0] for front in fronts], [stock(*own, side) for own in common]
         slowest = max(row["ms"] for front in fronts for row in front)
@@ -220,9 +222,9 @@ def main():
     parser.add_argument("cache", type=lambda name: Path(name).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4])
-    parser.add_argument("--limits", nargs="+", type=float, choices=LIMITS, default=LIMITS)
-    parser.add_argument("--seconds", type=int, default=360)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5])
+    parser.add_argument("--limits", nargs="+", type=float, choices=SECONDS, default=list(SECONDS))
+    parser.add_argument("--seconds", type=int, help="for every contender")
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])
     parser.add_argument("--recipe", choices=["usual", "best"], default="best", help="the peers'")
     args = parser.parse_args()

@@ -45,7 +45,7 @@ def paused(channels, classes):
 def clock(monkeypatch):
     for module in (latency, runtimes):
         monkeypatch.setattr(module, "clock", lambda device: Pause.now)
-    monkeypatch.setattr(latency, "_MOST_ROUNDS", 3)
+    monkeypatch.setattr(runtimes, "_MOST_ROUNDS", 3)
 
 
 def test_a_path_s_latency_is_the_sum_of_its_options_and_the_check_ignores_load(clock, monkeypatch):

@@ -111,7 +111,7 @@ class FineTune:
     """Trains each path alone, from its slice of the `weights`, and gives its score and weights.
 
     A `refit` trains on the validation split too, and so gives no score. A path that diverges has
-    no weights.
+    no weights. Unless the user `has_own_teacher`, the teacher is the widest path.
     """
 
     settings: TrainingSettings
@@ -119,6 +119,7 @@ class FineTune:
     weights: Weights
     courses: Mapping[SpacePath, Course]
     refit: bool = False
+    has_own_teacher: bool = True
     is_long: ClassVar[bool] = True
 
     def run(
@@ -132,6 +133,8 @@ class FineTune:
         began, problem, judge = time.monotonic(), bench.problem, bench.judge
         network, validation = self._network(bench, path, course), bench.split(VALIDATION)
         examples, changes = bench.split(TRAIN), {"epochs": course.epochs}
+        if path == problem.supernet.space.widest and not self.has_own_teacher:
+            changes["distillation"] = 0  # it would only learn from itself
         if self.refit:
             assert isinstance(examples, Images) and isinstance(validation, Images)
             examples = examples.joined(validation)

@@ -10,11 +10,13 @@ from raynas.data.images import Images
 from raynas.engine.standalone import Judge
 from raynas.searchers.judging import clearly_above
 
-_OVERALL, _IN_A_CLASS = 2.5, 4  # standard errors by which mirroring may raise the loss
+# Mirroring does harm if it raises the loss by so many standard errors and by such a share of the
+# mean loss: on all images, or in one class.
+_OVERALL, _IN_A_CLASS = (2.5, 0.2), (4, 1)
 
 
 def mirrors_are_alike(network: nn.Module, judge: Judge, images: Images) -> bool:
-    """Return whether unseen images and their mirror images have the same loss, in every class.
+    """Return whether unseen images and their mirror images have about the same loss, in every class.
 
     A network that is no better than guessing shows nothing, and so the answer is no.
     """
@@ -31,6 +33,10 @@ def mirrors_are_alike(network: nn.Module, judge: Judge, images: Images) -> bool:
     )
     rises = (flipped - plain).cpu().numpy()
     classes = images.labels if images.labels.ndim == 1 else np.zeros(len(images), int)
-    counts, deviation = np.bincount(classes), rises.std()
-    by_class = np.bincount(classes, rises) <= _IN_A_CLASS * deviation * np.sqrt(counts)
-    return bool(by_class.all() and rises.sum() <= _OVERALL * deviation * np.sqrt(len(rises)))
+
+    def is_harmful(own: np.ndarray, errors: float, share: float) -> bool:
+        noise = errors * rises.std() / np.sqrt(len(own))
+        return bool(own.mean() > max(noise, share * plain.mean().item()))
+
+    in_a_class = (is_harmful(rises[classes == label], *_IN_A_CLASS) for label in np.unique(classes))
+    return not (is_harmful(rises, *_OVERALL) or any(in_a_class))

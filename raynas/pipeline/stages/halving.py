@@ -160,7 +160,8 @@ class Halving:
             for path, share in shares.items()
         }
         refit = is_last and settings.elastic.refit
-        work = FineTune(training, settings.seed + self._courses, self._weights, courses, refit)
+        seed = settings.seed + self._courses
+        work = FineTune(training, seed, self._weights, courses, refit, bool(settings.teacher))
         for arrived in search.workers.pool.map(work, sorted(shares, key=lambda x: -shares[x])):
             for path, (score, weights) in arrived.items():
                 before = self._latest.get(path)

@@ -17,7 +17,7 @@ from raynas.store.run import Original, put_arrays
 
 _SORTING_STEPS = 20  # of the original, which take about as long as sorting its channels
 _FITTING_STEPS = 32  # and as fitting a classifier
-_TRIAL_STEPS = 30, 150  # the fewest and the most, of a sixth of the original's
+_TRIAL_STEPS = 30, 150  # the fewest and the most, of a tenth of the original's
 
 
 class ChooseRecipe(Stage):
@@ -89,7 +89,7 @@ def _steps_in_an_epoch(plan: Plan) -> int:
 
 def _trial_epochs(plan: Plan) -> float:
     steps, (fewest, most) = plan.settings.first_step(plan.inputs.examples), _TRIAL_STEPS
-    return min(max(steps // 6, fewest), most) / _steps_in_an_epoch(plan) if steps else 0
+    return min(max(steps // 10, fewest), most) / _steps_in_an_epoch(plan) if steps else 0
 
 
 def _for_the_supernet(own: Arrays, supernet: Arrays) -> Arrays:
