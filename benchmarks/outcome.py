@@ -123,7 +123,11 @@ def pretrained(args):
     for name in args.sets:
         curves = []
         for limit in args.limits:
-            seconds, seeds, option = args.seconds or SECONDS[limit], args.seeds, f"--limit=macs={limit:.0f}"
+            seconds, seeds, option = (
+                args.seconds or SECONDS[limit],
+                args.seeds,
+                f"--limit=macs={limit:.0f}",
+            )
             ours = [searched(args, name, seed, seconds, option)[0] for seed in seeds]
             theirs = [stock(args, name, seed, seconds, STOCK_SIDES[limit]) for seed in seeds]
             row = {"Data": name, "Limit": f"{limit / 1e6:g}M", "raynas": shown(ours)}
@@ -222,7 +226,7 @@ def main():
     parser.add_argument("cache", type=lambda name: Path(name).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[4, 5])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[5, 6])
     parser.add_argument("--limits", nargs="+", type=float, choices=SECONDS, default=list(SECONDS))
     parser.add_argument("--seconds", type=int, help="for every contender")
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])

@@ -96,7 +96,10 @@ def test_help_does_not_import_torch():
         ("search --data photos --out new", "cannot read the image b/2.jpg"),
         ("search --data digits --out new --set training.epocs=3", "did you mean 'epochs'"),
         ("search --data digits --out new --limit macs", "--limit takes NAME=VALUE"),
-        ("search --data digits --out new --space nasbench-macro --limit macs=1k", "457,216 to 6,578,944 macs"),
+        (
+            "search --data digits --out new --space nasbench-macro --limit macs=1k",
+            "457,216 to 6,578,944 macs",
+        ),
         ("search --data digits --out new --space unequal.py:network", "must give one shape"),
         ("search --data digits --out photos", "photos is not empty"),
         ("search --data digits --out unequal.py", "is a file"),

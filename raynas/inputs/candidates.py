@@ -27,6 +27,7 @@ _SIDES = (*range(48, 96, 8), *range(96, FULL_SIDE + 1, 16))  # at which it is ru
 _USUAL_SIDE, _MOST_MODELS = 144, 4  # the models whose sides are nearest are tried
 _NEARLY_SQUARE = 1.55  # which takes in the usual photographs, of 4:3 and 3:2
 _HEADROOM = 1.3  # of the side at which the original is trained, over the baseline's
+_SHARP_SIDE = 128  # from which more pixels no longer make up for the channels that they cost
 _SPARE = 10  # times the baseline must fit into the time, for the original to be larger than it
 _MOST_CUT = 3  # times the limit on parameters, if no model meets it whole
 _WIDTHS = (*range(2, 16, 2), *range(16, 64, 4), *range(64, 257, 8))
@@ -113,7 +114,7 @@ class Sizing:
             return None
         heights = [self._at(x)[0] for x in _SIDES if side / 3 <= x <= _HEADROOM * side]
         size = self._at(side)
-        if _SPARE * self._macs(model, size) > self._trainable:
+        if side >= _SHARP_SIDE or _SPARE * self._macs(model, size) > self._trainable:
             heights = [height for height in heights if height <= size[0]]
         title = f"{name.partition('.')[0]} at {size[0]}x{size[1]}"
         return Start(
