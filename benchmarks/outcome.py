@@ -26,7 +26,7 @@ from PIL import Image, ImageOps
 from workloads import print_table
 
 import raynas
-from raynas.engine.runtimes import LatencySettings, one_pass, time_passes
+from raynas.engine.runtimes import LatencySettings, one_pass, onnx_pass, time_passes
 from raynas.supernet.inputs import Example
 
 # The seconds that each contender has, by the limit on MACs, and from scratch.
@@ -47,21 +47,19 @@ def command(*arguments):
 
 
 def judged(file, kept):
-    """Return an ONNX file's accuracy and milliseconds, by what the file says of its input."""
+    """Return an ONNX file's accuracy, by what the file says of its input."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(file, options)
     about = json.loads(session.get_modelmeta().custom_metadata_map["raynas.json"])
-    reading, hits, times = about["preprocessing"], [], []
+    reading, hits = about["preprocessing"], []
     for path in sorted(kept.glob("*/*")):
         image = Image.open(path).convert(reading["mode"])
         pixels = np.atleast_3d(ImageOps.fit(image, reading["size"][::-1], Image.BILINEAR))
-        feed = {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C") / 255}
-        began = time.perf_counter()
-        [logits] = session.run(None, feed)
-        times.append(time.perf_counter() - began)
+        images = pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C") / 255
+        [logits] = session.run(None, {"images": images})
         hits.append(about["classes"][logits.argmax()] == path.parent.name)
-    return {"accuracy": np.mean(hits), "images": len(hits), "ms": 1e3 * np.median(times)}
+    return {"accuracy": np.mean(hits), "images": len(hits), "file": file, "shape": about["shape"]}
 
 
 def searched(args, name, seed, seconds, *options, whole_front=False):
@@ -180,25 +178,29 @@ def scratch(args):
     require(np.mean(leads) >= 0.01, "under a point ahead over three budgets")
 
 
-def stock_milliseconds(side):
-    model, settings = (
-        timm.create_model(STOCK, num_classes=10),
-        LatencySettings(runtime="onnxruntime"),
-    )
-    return time_passes([one_pass(model, Example.of_images((3, side, side)), settings)], settings)[0]
+def milliseconds(side, rows=()):
+    """Return the latency of the stock model, and of these exported files in turn with it."""
+    settings = LatencySettings(runtime="onnxruntime")
+    model = timm.create_model(STOCK, num_classes=10)
+    passes = [one_pass(model, Example.of_images((3, side, side)), settings)]
+    for row in rows:
+        images = Example.of_images(row["shape"]).noise(1)
+        passes.append(onnx_pass(Path(row["file"]).read_bytes(), images, settings))
+    return time_passes(passes, settings)
 
 
 def latency(args):
     table, (macs, slack) = [], LATENCY
     side, seconds = STOCK_SIDES[macs], args.seconds or SECONDS[macs]
-    limit = cached(args.cache / "limit.json", lambda: round(slack * stock_milliseconds(side), 2))
+    limit = cached(args.cache / "limit.json", lambda: round(slack * milliseconds(side)[0], 2))
     options = f"--limit=latency={limit}ms", "--set=latency.runtime=onnxruntime"
     print(f"The limit is {limit} ms")
     for name in args.sets:
         common = [(args, name, seed, seconds) for seed in args.seeds]
         fronts = [searched(*own, *options, whole_front=True) for own in common]
         ours, theirs = [front[0] for front in fronts], [stock(*own, side) for own in common]
-        slowest = max(row["ms"] for front in fronts for row in front)
+        reference, *times = milliseconds(side, [row for front in fronts for row in front])
+        slowest = max(times) / reference * limit / slack  # which cancels a change in the load
         require(slowest <= limit, f"{name}: a network takes {slowest:.2f} ms")
         row = {"Data": name, "raynas": shown(ours), "Its slowest, ms": f"{slowest:.2f}"}
         gap = lead(ours, theirs, f"{name} under a latency limit")
