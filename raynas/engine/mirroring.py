@@ -16,7 +16,7 @@ _OVERALL, _IN_A_CLASS = (2.5, 0.2), (4, 1)
 
 
 def mirrors_are_alike(network: nn.Module, judge: Judge, images: Images) -> bool:
-    """Return whether unseen images and their mirror images have about the same loss, in every class.
+    """Return whether unseen images have about the same loss when mirrored, in every class.
 
     A network that is no better than guessing shows nothing, and so the answer is no.
     """

@@ -25,6 +25,7 @@ _ADAMW = {"learning_rate": 1e-3, "weight_decay": 0.01, "decay_vectors": False}
 _DECOUPLED = ("adamw", "muon")
 # Muon (Jordan et al., 2024): its polynomial and iterations, and its steps' size beside the rate.
 _NEWTON_SCHULZ, _ITERATIONS, _MUON_SCALE = (3.4445, -4.775, 2.0315), 5, 0.32
+_MOST_ROWS = 256  # beyond which orthogonalising a layer would take longer than a CPU's whole step
 _FEWEST_INPUTS = 4  # channels, so that stems and depthwise convolutions are left to AdamW
 
 
@@ -154,7 +155,8 @@ class Optimiser:
     def _is_muon_s(self, name: str) -> bool:
         weight = self.parameters[name]
         is_dense = weight.ndim > 2 and weight.shape[1] >= _FEWEST_INPUTS
-        return self._settings.optimiser == "muon" and is_dense
+        is_cheap = is_dense and min(len(weight), weight[0].numel()) <= _MOST_ROWS
+        return self._settings.optimiser == "muon" and is_cheap
 
     def _muon(
         self,
