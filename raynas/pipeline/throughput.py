@@ -58,7 +58,7 @@ def _timed_pace(pretrained: bool) -> float:
         network = plain_convnet(3, 2, (side, side), "basic", 32, 1, 1)
     macs = sum(count_macs(network, Example.of_images((3, side, side)))[0].values())
     pixels = np.random.default_rng(0).integers(256, size=(_BATCH, side, side, 3), dtype=np.uint8)
-    settings = TrainingSettings(**recipe | {"batch": _BATCH, "micro_batch": _BATCH})
+    settings = TrainingSettings.model_validate(recipe | {"batch": _BATCH, "micro_batch": _BATCH})
     images = Images(pixels, np.arange(_BATCH) % 2)
     trainer = Trainer(network, images, settings, 0, torch.device("cpu"))
     return macs * _BATCH / trainer.step_seconds(_SECONDS)
