@@ -109,12 +109,14 @@ def by_flops(table, truth, limit, count):
 def picks(args):
     table, rows = table_of(args.data, NB201), []
     truth = getattr(table, args.column)
-    for label, runs, target in [
-        ("SPOS", spos(args), None),
-        ("PDNAS as published", trained(args, NB201, "paper", method="pdnas-paper"), 93.56),
-        ("Default, supernet only", trained(args, NB201, "default"), 93.9),
+    for label, runs, count, target in [
+        ("SPOS", spos(args), 1, None),
+        ("PDNAS as published", trained(args, NB201, "paper", method="pdnas-paper"), 1, 93.56),
+        ("Default, supernet only", trained(args, NB201, "default"), 1, 93.9),
+        ("Default, 10 confirmations", trained(args, NB201, "default"), 10, 94.2),
     ]:
-        found, flops = [best_of_top(run, 1) for run in runs], by_flops(table, truth, None, 1)
+        found = [winner(confirmed(run)) if count > 1 else best_of_top(run, 1) for run in runs]
+        flops = by_flops(table, truth, None, count)
         rows.append({"": label, "True accuracy": spread(truth[found], target), "By FLOPs": flops})
     print_table(rows)
 
