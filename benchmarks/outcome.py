@@ -121,11 +121,8 @@ def pretrained(args):
     for name in args.sets:
         curves = []
         for limit in args.limits:
-            seconds, seeds, option = (
-                args.seconds or SECONDS[limit],
-                args.seeds,
-                f"--limit=macs={limit:.0f}",
-            )
+            seconds, seeds = args.seconds or SECONDS[limit], args.seeds
+            option = f"--limit=macs={limit:.0f}"
             ours = [searched(args, name, seed, seconds, option)[0] for seed in seeds]
             theirs = [stock(args, name, seed, seconds, STOCK_SIDES[limit]) for seed in seeds]
             row = {"Data": name, "Limit": f"{limit / 1e6:g}M", "raynas": shown(ours)}

@@ -114,12 +114,11 @@ class Sizing:
             return None
         heights = [self._at(x)[0] for x in _SIDES if side / 3 <= x <= _HEADROOM * side]
         size = self._at(side)
-        if side >= _SHARP_SIDE or _SPARE * self._macs(model, size) > self._trainable:
+        macs = self._macs(model, size)
+        if side >= _SHARP_SIDE or _SPARE * macs > self._trainable:
             heights = [height for height in heights if height <= size[0]]
         title = f"{name.partition('.')[0]} at {size[0]}x{size[1]}"
-        return Start(
-            title, space, {"resolutions": sorted(set(heights))}, size, self._macs(model, size)
-        )
+        return Start(title, space, {"resolutions": sorted(set(heights))}, size, macs)
 
     def _fits(self, network: nn.Module, size: Size, macs: float, with_params: bool) -> bool:
         limits, latency = self._settings.limits, self._settings.latency
