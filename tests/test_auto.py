@@ -13,7 +13,7 @@ from toys import SMALL
 from typer.testing import CliRunner
 
 import raynas
-from raynas import RaynasError
+from raynas import RaynasError, api
 from raynas.cli import app
 from raynas.cluster.start import Connection
 from raynas.data.dataset import Outline
@@ -115,9 +115,7 @@ def test_it_resumes_within_the_halving_with_the_same_front(scratch, tmp_path, mo
     monkeypatch.setattr(Search, "progress", interrupting)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            raynas.api.search_or_resume(
-                "auto", "digits", limits={"macs": "1M"}, out=tmp_path, **QUICK
-            )
+            api.search_or_resume("auto", "digits", limits={"macs": "1M"}, out=tmp_path, **QUICK)
     resumed = raynas.resume(tmp_path, progress=False)
     assert resumed.front == scratch.front and resumed.test_score == scratch.test_score
     assert len(history(resumed)) == len(history(scratch))
@@ -163,7 +161,7 @@ def test_with_ample_time_three_designs_are_tried(tmp_path, monkeypatch):
 def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(hub, monkeypatch):
     def chosen(pace, **more):
         monkeypatch.setattr(auto, "trainable_work", lambda *_, **__: pace)
-        request = raynas.api.parse_request("auto", colours(), {"time": "2m"} | more)
+        request = api.parse_request("auto", colours(), {"time": "2m"} | more)
         return auto.chosen_inputs(*request, Connection(None), Display(False))
 
     fast, slow = chosen(1e13), chosen(1.1e10, **{"elastic.rivals": 3})
@@ -310,9 +308,7 @@ def test_one_missing_model_is_named_and_left_out(hub, monkeypatch):
     ],
 )
 def test_the_user_s_training_settings_come_before_a_recipe_s(hub, space, given, expected):
-    request = raynas.api.parse_request(
-        space, {"source": colours(), "size": 16}, {"training": given}
-    )
+    request = api.parse_request(space, {"source": colours(), "size": 16}, {"training": given})
     training = new_inputs(*request).settings.original_training
     assert training.model_dump(include=set(expected)) == expected
 
