@@ -61,6 +61,17 @@ def test_a_path_s_latency_is_the_sum_of_its_options_and_the_check_ignores_load(c
     assert table.check(supernet, list(map(space.architecture, paths))) == pytest.approx(expected)
 
 
+def test_a_network_is_timed_with_warm_caches_though_others_run_between(clock):
+    history = [None] * 3
+
+    def run(name):
+        Pause.now += 10**6 * (4 - history[-3:].count(name))
+        history.append(name)
+
+    passes = [lambda: run("a"), lambda: run("b")]
+    assert runtimes.time_passes(passes, LatencySettings()).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("text", ["2.5", "2.5ms", "2.5 MS", "2500us", "2500\u00b5s", ".0025s"])
 def test_latency_limits_take_units(text):
     assert Limits(latency=text).latency == 2.5

@@ -19,6 +19,9 @@ from raynas.trees import tensors_in, to_device
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.5, 7, 100  # of one set of timings
 _QUANTILE = 0.25  # other programs only ever add time
+# A network that runs after others is up to half as slow again, until its weights are back in the
+# CPU's caches. That takes a few passes, and hardly shows in one of so many nanoseconds.
+_WARM_PASSES, _LONG_PASS = 3, 20e6
 _AIM = 0.95  # of a limit, so that another timing is within it too
 
 Pass = Callable[[], object]  # runs a network once
@@ -101,11 +104,12 @@ def time_passes(
     """Return each one's milliseconds. They run in turn, so that a change of load meets all."""
 
     def once(run: Pass) -> int:
-        if settings.runtime == "onnxruntime":  # so quick that it shows what the cache holds
+        for _ in range(1 + _WARM_PASSES):
+            began = clock(settings.device)
             run()
-        began = clock(settings.device)
-        run()
-        return clock(settings.device) - began
+            if (spent := clock(settings.device) - began) > _LONG_PASS:
+                break
+        return spent
 
     with torch_threads(settings.threads), torch.no_grad():
         timed = [[once(run) for run in passes] for _ in rounds(quickly)]

@@ -61,10 +61,10 @@ def _whole_paths(search: Search) -> list[SpacePath]:
         if choice.name == RESOLUTION:
             options = reversed(range(len(choice.options)))
             paths = [(*space.widest[:place], x, *space.widest[place + 1 :]) for x in options]
-    if limit := _timed_limit(search):
+    if _is_timed(search):
         bounds[space.cost_names.index(LATENCY)] = np.inf
         timings = _timings(search, paths)
-        paths = [path for path in paths if timings[path] <= limit]
+        paths = [path for path in paths if timings[path] <= _allowed(search, path)]
     return [path for path in paths if (space.costs(path) <= bounds).all()]
 
 
@@ -73,12 +73,11 @@ def _within_latency(search: Search, paths: Sequence[SpacePath]) -> dict[SpacePat
 
     The table is only a model, and a path that is searched up to a limit is often just over it.
     """
-    space, limit, narrowed = search.space, _timed_limit(search), {path: path for path in paths}
-    for _ in range(_RETIMINGS if limit else 0):
-        assert limit
+    space, narrowed = search.space, {path: path for path in paths}
+    for _ in range(_RETIMINGS if _is_timed(search) else 0):
         timings = _timings(search, list(narrowed.values()))
         for key, path in narrowed.items():
-            if timings[path] > limit:
+            if timings[path] > (limit := _allowed(search, path)):
                 bounds = space.costs(path)[0].astype(float)
                 bounds[space.cost_names.index(LATENCY)] *= _NARROWING * limit / timings[path]
                 rows = space.fitted(space.rows(path), bounds, stream(0, "narrowing"))
@@ -86,10 +85,18 @@ def _within_latency(search: Search, paths: Sequence[SpacePath]) -> dict[SpacePat
     return narrowed
 
 
-def _timed_limit(search: Search) -> float | None:
-    """Return what a timing on this machine may be, if it is the one that the limit is for."""
+def _is_timed(search: Search) -> bool:
+    """Return whether there is a latency limit, and this machine is the one that it is for."""
+    table = search.plan.inputs.latency
+    return bool(table and search.settings.limits.latency and table.is_local())
+
+
+def _allowed(search: Search, path: SpacePath) -> float:
+    """Return what its timing may be. `auto` has already left a margin when it sized the model."""
     table, limit = search.plan.inputs.latency, search.settings.limits.latency
-    return table.settings.aim(limit) if table and limit and table.is_local() else None
+    assert table and limit
+    is_sized = path == search.space.widest and search.run.manifest.shortlist
+    return limit if is_sized else table.settings.aim(limit)
 
 
 def _timings(search: Search, paths: Sequence[SpacePath]) -> dict[SpacePath, float]:
