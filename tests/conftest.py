@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from toys import SMALL, chain
 
 import raynas
@@ -49,6 +51,20 @@ def seeded():
 @pytest.fixture(scope="session")
 def digits():
     return load_dataset(DataSettings(source="digits"), seed=0)
+
+
+@pytest.fixture
+def steady_latency(monkeypatch):
+    """A network's latency follows its FLOPs, whatever else the machine is doing."""
+
+    def milliseconds(run):
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            run()
+        return 0.1 + counter.get_total_flops() / 1e6
+
+    monkeypatch.setattr(
+        "raynas.engine.latency.time_passes", lambda runs, _: np.array([*map(milliseconds, runs)])
+    )
 
 
 @pytest.fixture

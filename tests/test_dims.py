@@ -290,7 +290,7 @@ def test_any_module_has_its_norms_folded_its_prefixes_shared_and_fast_depthwise_
     assert calls.count("depthwise") == 2
 
 
-def test_a_latency_table_prices_widths_and_is_stored_whole():
+def test_a_latency_table_prices_widths_and_is_stored_whole(steady_latency):
     supernet = elastic_toy(32)
     table = LatencyTable.measure(supernet, LatencySettings())
     space = LatencyTable.model_validate_json(table.as_bytes()).priced(supernet)

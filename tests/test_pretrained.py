@@ -140,7 +140,7 @@ def test_it_resumes_bit_for_bit_from_each_phase(searched, space, tmp_path, monke
     assert (rows_of(resumed), resumed.front) == (rows_of(searched), searched.front)
 
 
-def test_two_trainers_and_an_evaluator_meet_a_latency_limit(space, tmp_path):
+def test_two_trainers_and_an_evaluator_meet_a_latency_limit(space, tmp_path, steady_latency):
     cluster = {"threads": 1, "trainers": 2, "evaluators": 1, "min_evaluators": 1}
     changes = {"cluster": cluster, "limits": {"latency": "90%"}, "objectives": ["params"]}
     result = raynas.search(space, "digits", out=tmp_path, **QUICK | changes)
