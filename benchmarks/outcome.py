@@ -117,7 +117,7 @@ def require(holds, what):
 
 
 def pretrained(args):
-    table, ratios = [], []
+    table, sizes, leads, slopes = [], [], [], []
     for name in args.sets:
         curves = []
         for limit in args.limits:
@@ -138,11 +138,13 @@ def pretrained(args):
                 require(curves[-1][0] >= FLOORS.get(name, 0), f"{name}: under its floor")
         if len(curves) > 1:  # the stock models' accuracy is taken to be linear in log MACs
             own, macs, other, other_macs = np.transpose(curves)
-            slope, _ = np.polyfit(np.log(other_macs), other, 1)
-            ratios += list(np.log(macs / other_macs) - (own - other) / slope)
+            slopes.append(np.polyfit(np.log(other_macs), other, 1)[0])
+            sizes += list(np.log(macs / other_macs))
+            leads += list(own - other)
     print_table(table)
-    if ratios:
-        print(f"The same accuracy with {(ratio := np.exp(np.mean(ratios))):.2f} of the MACs")
+    if slopes:  # they are pooled, since one may be near zero
+        ratio = np.exp(np.mean(sizes) - np.mean(leads) / np.mean(slopes))
+        print(f"The same accuracy with {ratio:.2f} of the MACs")
         require(ratio <= 2 / 3, "more than two thirds of the MACs")
 
 
@@ -186,22 +188,30 @@ def milliseconds(side, rows=()):
     return time_passes(passes, settings)
 
 
+def limited(args, name, seed, seconds):
+    """Return a limit on latency, and the front under it. A shared host's speed drifts, so the
+    limit is set just before the search.
+    """
+    macs, slack = LATENCY
+    file = args.cache / f"limit {name} {seed}.json"
+    limit = cached(file, lambda: round(slack * milliseconds(STOCK_SIDES[macs])[0], 2))
+    options = f"--limit=latency={limit}ms", "--set=latency.runtime=onnxruntime"
+    return limit, searched(args, name, seed, seconds, *options, whole_front=True)
+
+
 def latency(args):
     table, (macs, slack) = [], LATENCY
     side, seconds = STOCK_SIDES[macs], args.seconds or SECONDS[macs]
-    limit = cached(args.cache / "limit.json", lambda: round(slack * milliseconds(side)[0], 2))
-    options = f"--limit=latency={limit}ms", "--set=latency.runtime=onnxruntime"
-    print(f"The limit is {limit} ms")
     for name in args.sets:
         common = [(args, name, seed, seconds) for seed in args.seeds]
-        fronts = [searched(*own, *options, whole_front=True) for own in common]
+        limits, fronts = zip(*(limited(*own) for own in common), strict=True)
         ours, theirs = [front[0] for front in fronts], [stock(*own, side) for own in common]
         reference, *times = milliseconds(side, [row for front in fronts for row in front])
-        slowest = max(times) / reference * limit / slack  # which cancels a change in the load
-        require(slowest <= limit, f"{name}: a network takes {slowest:.2f} ms")
-        row = {"Data": name, "raynas": shown(ours), "Its slowest, ms": f"{slowest:.2f}"}
+        slowest = max(times) / reference / slack  # which cancels a change in the load
+        require(slowest <= 1, f"{name}: a network takes {slowest:.0%} of the limit")
+        row = {"Data": name, "Limits, ms": ", ".join(map(str, limits)), "raynas": shown(ours)}
         gap = lead(ours, theirs, f"{name} under a latency limit")
-        table.append(row | {f"Stock at {side}": shown(theirs), "Lead": gap})
+        table.append(row | {"Stock": shown(theirs), "Lead": gap, "Slowest": f"{slowest:.0%}"})
     print_table(table)
 
 
@@ -225,7 +235,7 @@ def main():
     parser.add_argument("cache", type=lambda name: Path(name).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--sets", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[5, 6])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[7, 8])
     parser.add_argument("--limits", nargs="+", type=float, choices=SECONDS, default=list(SECONDS))
     parser.add_argument("--seconds", type=int, help="for every contender")
     parser.add_argument("--times", nargs="+", type=int, default=[120, 360, 1200])

@@ -158,18 +158,37 @@ def test_with_ample_time_three_designs_are_tried(tmp_path, monkeypatch):
     assert result.test_score > 0.9 and result.best.macs == shortlist[0].macs
 
 
-def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(hub, monkeypatch):
-    def chosen(pace, **more):
-        monkeypatch.setattr(auto, "trainable_work", lambda *_, **__: pace)
-        request = api.parse_request("auto", colours(), {"time": "2m"} | more)
+@pytest.fixture
+def chosen(hub, monkeypatch):
+    """Gives what `auto` chooses, if the time allows so many MACs times images."""
+
+    def choose(work, **more):
+        monkeypatch.setattr(auto, "trainable_work", lambda *_, **__: work)
+        request = api.parse_request("auto", colours(), {"time": "10m"} | more)
         return auto.chosen_inputs(*request, Connection(None), Display(False))
 
+    return choose
+
+
+def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(chosen):
     fast, slow = chosen(1e13), chosen(1.1e10, **{"elastic.rivals": 3})
     assert slow.shortlist[0].macs <= 2.5e6 < fast.shortlist[0].macs
-    facts = [
-        (x.method, len(x.elastic.recipes), x.elastic.rivals) for x in (fast.settings, slow.settings)
-    ]
+    searches = fast.settings, slow.settings
+    facts = [(x.method, len(x.elastic.recipes), x.elastic.rivals) for x in searches]
     assert facts == [("pdnas", 2, 4), ("spos", 1, 3)]
+
+
+def test_a_run_of_few_epochs_tries_no_mirrors_unless_it_is_asked_to(chosen, monkeypatch):
+    assert chosen(1.1e10).settings.training.flip == "auto"
+    monkeypatch.setattr(auto, "_MIRRORED_EPOCHS", 100)
+    assert chosen(1.1e10).settings.training.flip is False
+    assert chosen(1.1e10, training={"flip": "auto"}).settings.training.flip == "auto"
+
+
+def test_only_a_teacher_of_the_user_s_is_distilled_from(chosen):
+    teacher = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1200, 3))
+    runs = chosen(1e13), chosen(1e13, teacher=teacher)
+    assert [x.settings.training.distillation for x in runs] == [0, 0.5]
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
@@ -255,6 +274,13 @@ def test_each_design_and_model_is_as_large_as_the_limits_allow():
     assert all(14e6 < start.macs <= 20e6 for start in own.from_scratch())
     names = [start.name for start in own.pretrained()]
     assert names == ["mobilenetv3_small_100 at 128x128", "mobilenetv4_conv_small at 64x64"]
+
+
+def test_a_network_that_the_time_cannot_train_shrinks_by_halves_of_the_limit():
+    outline = Outline(1000, 10, 3, np.array([(32, 32)]), np.full(256, 1 / 256))
+    settings = parse_settings({"data": "digits", "limits.macs": "20M"})
+    sizes = [next(Sizing(settings, outline, x).from_scratch()).macs for x in (30e6, 18e6, 9e6)]
+    assert all(0.7 * x < size <= x for size, x in zip(sizes, (20e6, 10e6, 5e6), strict=True))
 
 
 def test_drawings_are_told_from_photographs_and_dark_scans():

@@ -18,6 +18,7 @@ from raynas.engine.mirroring import mirrors_are_alike
 from raynas.engine.optimiser import Optimiser, OptimiserSettings
 from raynas.engine.standalone import Judge
 from raynas.engine.trainer import Trainer, TrainingSettings
+from raynas.pipeline.stages.pretrained import _chosen
 from raynas.scores import Score
 from raynas.searchers.judging import soundest
 from raynas.tasks.classification import Classification
@@ -160,3 +161,8 @@ def test_a_schedule_follows_the_clock_whatever_its_epochs(epochs, digits, monkey
 
 def test_the_loss_decides_among_scores_that_are_within_noise():
     assert soundest([Score(0.9, 0.02, 0.5), Score(0.89, 0.02, 0.4), Score(0.8, 0.02, 0.1)]) == 1
+
+
+@pytest.mark.parametrize(("second", "place"), [(0.84, 0), (0.9, 1)])
+def test_the_first_recipe_gives_way_only_to_a_clearly_better_one(second, place):
+    assert _chosen([Score(0.8, 0.02, 0.6), Score(second, 0.02, 0.4)]) == place

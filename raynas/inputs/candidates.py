@@ -28,9 +28,9 @@ _USUAL_SIDE, _MOST_MODELS = 144, 4  # the models whose sides are nearest are tri
 _NEARLY_SQUARE = 1.55  # which takes in the usual photographs, of 4:3 and 3:2
 _HEADROOM = 1.3  # of the side at which the original is trained, over the baseline's
 _SHARP_SIDE = 128  # from which more pixels no longer make up for the channels that they cost
-_SPARE = 10  # times the baseline must fit into the time, for the original to be larger than it
+_SPARE = 40  # times the baseline must fit into the time, for the original to be larger than it
 _MOST_CUT = 3  # times the limit on parameters, if no model meets it whole
-_WIDTHS = (*range(2, 16, 2), *range(16, 64, 4), *range(64, 257, 8))
+_WIDTHS = (*range(2, 32, 2), *range(32, 64, 4), *range(64, 257, 8))
 _MACS_AT_32 = 20e6  # that suit maps of 32x32; sides grow with the fourth root
 _DESIGNS = {  # the first is the baseline
     "a plain ResNet": ("basic", 1),
@@ -87,10 +87,12 @@ class Sizing:
         macs = self._most_macs
         if not (limits.macs or limits.latency):
             macs = min(macs, _MACS_AT_32 * (native / 32) ** 2)
+        if limits.macs and macs < limits.macs:  # so that the front keeps to halves of the limit
+            macs = limits.macs / 2 ** math.ceil(math.log2(limits.macs / macs))
         base = 32 * (macs / _MACS_AT_32) ** 0.25
         stride = 2 if native > 1.5 * base else 1
         size = self.frame
-        if native > 1.25 * stride * base and not self._settings.data.size:
+        if native > 1.5 * stride * base and not self._settings.data.size:
             size = self._at(max(round(stride * base / 8), 1) * 8)
         outline = self._outline
         for name, (block, depth) in _DESIGNS.items():
@@ -109,9 +111,13 @@ class Sizing:
         name, outline = backbone.name, self._outline
         space = timm_models.PREFIX + name
         model = timm_models.build(space, outline.channels, outline.outputs, self.frame)
-        side = _last(sides, lambda x: self._fits(model, self._at(x), self._most_macs, False))
-        if side is None:
+
+        def fits(side: int) -> bool:
+            return self._fits(model, self._at(side), self._most_macs, False)
+
+        if not fits(sides[0]):  # which spares most models several timings
             return None
+        side = _last(sides[1:], fits) or sides[0]
         heights = [self._at(x)[0] for x in _SIDES if side / 3 <= x <= _HEADROOM * side]
         size = self._at(side)
         macs = self._macs(model, size)

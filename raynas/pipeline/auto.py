@@ -25,15 +25,18 @@ from raynas.zoo.convnets import CONVNET
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {"validation": 0.1, "test": 0.1},
     "elastic": {"rivals": 4, "refit": True, "supernet_share": 0},
-    "training": {"flip": "auto", "schedule": "linear", "distillation": 0.5},
+    "training": {"flip": "auto", "schedule": "linear"},
     "scoring": {"calibration_images": 32, "validation_images": 64},
     "shrinking": {"stages": 3, "paths": 48},
     "search": {"evaluations": 48, "population": 16},
 }
 _BUDGETS = 3
+_DISTILLATION = 0.5  # from a user's teacher; from the original it gains nothing, and takes time
+_PRETRAINED_SHIFT = 0.0625  # such a model has little to learn from larger ones
 # The images, counting each epoch's, that a network must be able to train on within the time.
-_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 4500, 9000, 3
+_FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 4500, 45_000, 3
 _AMPLE_IMAGES = 25_000  # with fewer, shrinking and a second recipe cost more time than they repay
+_MIRRORED_EPOCHS = 5  # with fewer, mirror images do not repay their trial
 _LEAN_MODELS = 2
 _LEAN: dict[str, dict[str, Any]] = {"elastic": {"rivals": 2}, "search": {"evaluations": 24}}
 _FEWEST_MACS = 1e5
@@ -83,8 +86,13 @@ def chosen_inputs(
         again = reopen_dataset(sized.reading, data.shape[0], data.splits, passed.data)
         data = replace(again, left_out=data.left_out, notes=data.notes)
     chosen = {"space": best.space, "scale": best.scale, "pretrained": best.space != CONVNET}
+    if chosen["pretrained"]:
+        sized = sized.with_defaults("training", {"shift": _PRETRAINED_SHIFT})
+    images = work / best.macs if settings.time else math.inf
+    if images < _MIRRORED_EPOCHS * found.images and "flip" not in asked.training.model_fields_set:
+        sized = sized.changed({"training.flip": False})
     inputs = replace(new_inputs(sized.changed(chosen), passed, data), shortlist=shortlist)
-    if settings.time and work < _AMPLE_IMAGES * best.macs:
+    if images < _AMPLE_IMAGES:
         return replace(inputs, settings=_for_little_time(asked, inputs.settings))
     return inputs
 
@@ -132,6 +140,8 @@ def _check(settings: Settings, passed: Passed) -> None:
 def _with_defaults(settings: Settings) -> Settings:
     asked = "trainings" in settings.confirm.model_fields_set and settings.confirm.trainings
     settings = settings.with_defaults("elastic", {"budgets": asked or _BUDGETS})
+    distillation = _DISTILLATION if settings.teacher else 0
+    settings = settings.with_defaults("training", {"distillation": distillation})
     if settings.time:  # which then decides
         settings = settings.with_defaults("elastic", {"original_epochs": 10**4})
     if settings.task in (None, "classification") and not settings.data.layout:

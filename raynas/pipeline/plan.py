@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Shares of a budget of time. A model that `auto` has chosen needs few cuts, and so a short search.
 _SCORING_SHARE, _BRIEF_SCORING_SHARE = 0.3, 0.1
 # Of what is then left. The second is for an original that is itself the first budget's network.
-_ORIGINAL_SHARE, _FINAL_ORIGINAL_SHARE = 0.3, 0.55
+_ORIGINAL_SHARE, _FINAL_ORIGINAL_SHARE = 0.3, 0.45
 _FINALISTS_SHARE = 0.03  # at least
 _FULL_STAGES = 2  # the factor by which paths are cut before stages of shrinking are
 _FEWEST_STEPS = 10  # of an original, beside those of any trial

@@ -23,9 +23,8 @@ from raynas.store.rows import Finalist
 from raynas.store.run import put_arrays
 
 _LATER_BUDGET = 0.3  # its time beside that of the first, where that has a baseline to beat
-_TRAINED_BUDGET = 0.6  # and the time of a first budget that the trained original fills
+_TRAINED_BUDGET = 1.2  # and the time of a first budget that the trained original fills
 _RACING = 0.5  # the share of a budget's time that its rungs take, if a last training follows
-_RESTART = 0.5  # the factor on the original's rate, for networks that go on from its weights
 _OVERRUN = 0.1  # the share of the time that is planned for finalists even if none is left
 
 
@@ -61,11 +60,8 @@ def unless_fine_tuned(search: Search) -> list[SpacePath]:
 
 def _training(settings: Settings) -> TrainingSettings:
     """Return how finalists are trained. Those that are cut only a little keep to the original's."""
-    training, changes = settings.training, {"epochs": settings.confirm.epochs}
-    if settings.has_baseline:
-        training = settings.original_training
-        changes["learning_rate"] = _RESTART * training.learning_rate
-    return training.model_copy(update=changes)
+    training = settings.original_training if settings.has_baseline else settings.training
+    return training.model_copy(update={"epochs": settings.confirm.epochs})
 
 
 class Halving:

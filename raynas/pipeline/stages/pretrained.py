@@ -11,7 +11,8 @@ from raynas.pipeline.plan import Plan
 from raynas.pipeline.rehearsal import Pace
 from raynas.pipeline.stages.stage import Search, Stage
 from raynas.pipeline.stages.supernet import shrink
-from raynas.searchers.judging import soundest
+from raynas.scores import Score
+from raynas.searchers.judging import clearly_above, soundest
 from raynas.space.limits import format_quantity
 from raynas.store.run import Original, put_arrays
 
@@ -44,7 +45,7 @@ class ChooseRecipe(Stage):
             scores.append(score)
             states.append(trained)
         if recipes:
-            best = soundest([score for score in scores if score])
+            best = _chosen([score for score in scores if score])
             if (trained := states[best]) is None:
                 raise RaynasError("training diverged at once; lower training.learning_rate")
             weights = workers.share(0, _for_the_supernet(trained, weights.fetch()))
@@ -71,6 +72,12 @@ class ChooseRecipe(Stage):
         steps = trials * _trial_epochs(plan) * _steps_in_an_epoch(plan)
         steps += _FITTING_STEPS * _has_new_classifier(plan)
         return {"training": steps * step * pace.trainers + trials * scoring}
+
+
+def _chosen(scores: list[Score]) -> int:
+    """The first recipe stands unless it is clearly beaten, since short trials flatter bold ones."""
+    best = soundest(scores)
+    return best if clearly_above(scores[best], scores[0]) else 0
 
 
 def _has_new_classifier(plan: Plan) -> bool:
