@@ -174,8 +174,8 @@ def test_a_slow_machine_gets_a_smaller_network_and_a_brief_search(chosen):
     fast, slow = chosen(1e13), chosen(1.1e10, **{"elastic.rivals": 3})
     assert slow.shortlist[0].macs <= 2.5e6 < fast.shortlist[0].macs
     searches = fast.settings, slow.settings
-    facts = [(x.method, len(x.elastic.recipes), x.elastic.rivals) for x in searches]
-    assert facts == [("pdnas", 2, 4), ("spos", 1, 3)]
+    facts = [(x.shrinking.stages, len(x.elastic.recipes), x.elastic.rivals) for x in searches]
+    assert facts == [(3, 2, 4), (1, 1, 3)]
 
 
 def test_a_run_of_few_epochs_tries_no_mirrors_unless_it_is_asked_to(chosen, monkeypatch):

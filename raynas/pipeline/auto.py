@@ -35,10 +35,14 @@ _DISTILLATION = 0.5  # from a user's teacher; from the original it gains nothing
 _PRETRAINED_SHIFT = 0.0625  # such a model has little to learn from larger ones
 # The images, counting each epoch's, that a network must be able to train on within the time.
 _FINE_TUNING_IMAGES, _SCRATCH_IMAGES, _SCRATCH_EPOCHS = 4500, 45_000, 3
-_AMPLE_IMAGES = 25_000  # with fewer, shrinking and a second recipe cost more time than they repay
+_AMPLE_IMAGES = 25_000  # with fewer, a full search and a second recipe cost more than they repay
 _MIRRORED_EPOCHS = 5  # with fewer, mirror images do not repay their trial
 _LEAN_MODELS = 2
-_LEAN: dict[str, dict[str, Any]] = {"elastic": {"rivals": 2}, "search": {"evaluations": 24}}
+_LEAN: dict[str, dict[str, Any]] = {
+    "elastic": {"rivals": 2},
+    "shrinking": {"stages": 1, "paths": 12},
+    "search": {"evaluations": 12},
+}
 _FEWEST_MACS = 1e5
 _DESIGN_SHARE, _DESIGN_EPOCHS = 0.03, 4  # designs are tried if each has so many in this share
 _CLEAR_LEAD = 0.97  # the share of the plain ResNet's loss that another design must be under
@@ -104,7 +108,7 @@ def _for_little_time(asked: Settings, settings: Settings) -> Settings:
         settings = settings.changed({section: values | given})
     if "recipes" not in asked.elastic.model_fields_set:
         settings = settings.changed({"elastic.recipes": settings.elastic.recipes[:1]})
-    return settings if "method" in asked.model_fields_set else settings.changed({"method": "spos"})
+    return settings
 
 
 def _downloaded(starts: list[Start], display: Display) -> list[Start]:
