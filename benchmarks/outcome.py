@@ -126,7 +126,8 @@ def pretrained(args):
             ours = [searched(args, name, seed, seconds, option)[0] for seed in seeds]
             theirs = [stock(args, name, seed, seconds, STOCK_SIDES[limit]) for seed in seeds]
             row = {"Data": name, "Limit": f"{limit / 1e6:g}M", "raynas": shown(ours)}
-            table.append(row | {"Stock": shown(theirs), "Lead": lead(ours, theirs, row)})
+            gap = lead(ours, theirs, f"{name} under {row['Limit']}")
+            table.append(row | {"Stock": shown(theirs), "Lead": gap})
             curves.append(
                 [
                     np.mean([x[key] for x in rows])
